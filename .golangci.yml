@@ -1,0 +1,10 @@
+version: "2"
+run:
+  build-tags: [netns, interop]
+linters:
+  default: standard
+  enable: [copyloopvar, errorlint, misspell, nolintlint, unconvert, usestdlibvars]
+  exclusions:
+    presets: [std-error-handling]
+formatters:
+  enable: [gofmt]
