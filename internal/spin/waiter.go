@@ -1,0 +1,93 @@
+package spin
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// A Waiter is where one goroutine at a time waits, with a deadline. Call Init
+// before anything else.
+type Waiter struct {
+	wake   chan struct{}
+	parked atomic.Pointer[Poller] // whoever takes it must send on wake
+	kicked atomic.Bool
+
+	expired atomic.Bool
+	mu      sync.Mutex
+	when    time.Time   // guarded by mu
+	timer   *time.Timer // guarded by mu
+}
+
+// Init prepares the waiter.
+func (w *Waiter) Init() { w.wake = make(chan struct{}, 1) }
+
+// Wake tells a parked goroutine that its Condition may hold.
+func (w *Waiter) Wake() {
+	if w.parked.Load() == nil {
+		return
+	}
+	if p := w.parked.Swap(nil); p != nil {
+		p.woke(w)
+		w.wake <- struct{}{}
+	}
+}
+
+// Kick ends the current wait, or else the next, whatever its Condition says.
+func (w *Waiter) Kick() {
+	w.kicked.Store(true)
+	if w.parked.Swap(nil) != nil {
+		w.wake <- struct{}{}
+	}
+}
+
+func (w *Waiter) done(c Condition) bool {
+	return c.Ready() || w.kicked.Load() && w.kicked.Swap(false)
+}
+
+func (w *Waiter) park(p *Poller, c Condition) {
+	w.parked.Store(p)
+	c.Arm()
+	if !w.done(c) || w.parked.Swap(nil) == nil {
+		<-w.wake
+	}
+}
+
+// Expired reports whether the deadline has passed.
+func (w *Waiter) Expired() bool { return w.expired.Load() }
+
+// SetDeadline sets the time at which the waiter expires and is kicked. The
+// zero time means never.
+func (w *Waiter) SetDeadline(t time.Time) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.when = t
+	w.update()
+}
+
+// update also runs when the timer fires, perhaps for a deadline since moved.
+func (w *Waiter) update() {
+	var left time.Duration
+	if !w.when.IsZero() {
+		left = time.Until(w.when)
+	}
+	expired := !w.when.IsZero() && left <= 0
+	w.expired.Store(expired)
+	switch {
+	case left > 0 && w.timer == nil:
+		w.timer = time.AfterFunc(left, w.fire)
+	case left > 0:
+		w.timer.Reset(left)
+	case w.timer != nil:
+		w.timer.Stop()
+	}
+	if expired {
+		w.Kick()
+	}
+}
+
+func (w *Waiter) fire() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.update()
+}

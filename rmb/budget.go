@@ -1,0 +1,40 @@
+package rmb
+
+import (
+	"errors"
+	"sync/atomic"
+)
+
+// ErrMemoryLimit reports that a [Budget] has no room for another ring.
+var ErrMemoryLimit = errors.New("the memory limit for rings is reached")
+
+// A Budget caps the summed sizes of the rings that a stack has in use. It is
+// safe for concurrent use.
+type Budget struct {
+	limit int64
+	used  atomic.Int64
+}
+
+// NewBudget returns a budget of limit bytes.
+func NewBudget(limit int64) *Budget { return &Budget{limit: limit} }
+
+// Used returns the bytes in use.
+func (b *Budget) Used() int64 { return b.used.Load() }
+
+// Exhausted reports whether even the smallest ring would be refused.
+func (b *Budget) Exhausted() bool { return b.used.Load()+MinSize > b.limit }
+
+// take charges for the largest class up to size that still fits.
+func (b *Budget) take(size int) (int, error) {
+	for size >= MinSize {
+		used := b.used.Load()
+		if used+int64(size) > b.limit {
+			size /= 2
+		} else if b.used.CompareAndSwap(used, used+int64(size)) {
+			return size, nil
+		}
+	}
+	return 0, ErrMemoryLimit
+}
+
+func (b *Budget) give(size int) { b.used.Add(-int64(size)) }
