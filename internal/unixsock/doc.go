@@ -1,0 +1,4 @@
+// Package unixsock opens the Unix sockets through which stacks on one host find
+// each other. They are non-blocking SOCK_SEQPACKET sockets, given as bare
+// descriptors. It is empty on other systems than Linux.
+package unixsock

@@ -1,0 +1,58 @@
+package ism
+
+import (
+	"sync/atomic"
+
+	"github.com/smcnet/smcnet/cdc"
+)
+
+// The shared-memory layout, which formatVersion covers. Words that different
+// processors write are 128 bytes apart, since caches fetch lines in pairs.
+
+const (
+	formatVersion = 1
+
+	maxDMBs     = 256 // on one path, in each direction
+	maxElements = 256 // in one DMB
+	minElement  = 16 << 10
+	maxDMBSize  = 256 << 20
+
+	headerLen = 512
+	// A DMB is its elements' headers and then their data. The data starts on a
+	// page boundary on every architecture, so that it can be given back.
+	dataOffset = maxElements * headerLen
+
+	// pathBell names the doorbell that a whole path shares.
+	pathBell = 1
+)
+
+// A header is the part of an element that is not data.
+type header struct {
+	slot cdc.Slot // written by the peer
+	_    [128 - cdc.SlotLen]byte
+	bell atomic.Uint32 // set by the owner to the bell it wants rung, and cleared by the peer
+	_    [124]byte
+	note atomic.Uint64 // written by the owner
+	_    [248]byte
+}
+
+const (
+	bitmapWords     = maxDMBs * maxElements / 64
+	wordsPerSummary = bitmapWords / 64
+)
+
+// A signals is the memory through which one end of a path is signalled.
+type signals struct {
+	summary atomic.Uint64 // bit i: look at the ith group of bitmap words
+	asleep  atomic.Uint32 // set by the owner; whoever clears it rings the bell
+	_       [116]byte
+	cpu     atomic.Uint32 // where the owner last ran, plus 1
+	_       [124]byte
+	bitmap  [bitmapWords]atomic.Uint64
+}
+
+// validDMB reports whether a DMB may have this shape.
+func validDMB(size, count int) bool {
+	return size >= minElement && size&(size-1) == 0 &&
+		count >= 1 && count <= maxElements && size <= maxDMBSize/count
+}

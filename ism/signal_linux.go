@@ -1,0 +1,83 @@
+package ism
+
+import "math/bits"
+
+// No wake-up is lost because each side stores and then loads, in opposite order:
+//
+//	writer: store the slot, load the element's bell; set the bit, load asleep
+//	reader: store the element's bell, load the slot; store asleep, load the bits
+
+var ringPacket = message{Kind: kindRing}.encode()
+
+// signal raises a bit at the remote end, and rings if nobody is polling there.
+func (p *peer) signal(index SignalIndex) {
+	s := p.theirs.signals()
+	word := index / 64
+	s.bitmap[word].Or(1 << (index % 64))
+	s.summary.Or(1 << (word / wordsPerSummary))
+	if s.asleep.Load() == 0 || s.asleep.Swap(0) == 0 {
+		return
+	}
+	if p.theirBell >= 0 {
+		ringEventfd(p.theirBell)
+	} else if p.channel.send(ringPacket) != nil {
+		s.asleep.Store(1) // a full channel wakes its reader, but does not make it poll
+	}
+}
+
+// listenToBell never reads the eventfd: Go's poller is edge-triggered, and
+// every write is an edge.
+func (p *peer) listenToBell() {
+	raw, _ := p.bell.SyscallConn()
+	_ = raw.Read(func(uintptr) bool { // until the bell is closed
+		p.rung()
+		return false
+	})
+}
+
+func (p *peer) rung() {
+	if p.muted.Load() == 0 {
+		p.own.signals().asleep.Store(1)
+	}
+	p.Poll()
+}
+
+func (p *peer) Mute() {
+	p.muted.Add(1)
+	p.own.signals().asleep.Store(0)
+}
+
+func (p *peer) Unmute() {
+	p.muted.Add(-1)
+	p.rung()
+}
+
+func (p *peer) Poll() {
+	s := p.own.signals()
+	if s.summary.Load() == 0 {
+		return
+	}
+	h := p.handler.Load()
+	if h == nil {
+		return
+	}
+	for groups := s.summary.Swap(0); groups != 0; groups &= groups - 1 {
+		first := bits.TrailingZeros64(groups) * wordsPerSummary
+		for word := first; word < first+wordsPerSummary; word++ {
+			if s.bitmap[word].Load() == 0 {
+				continue
+			}
+			for set := s.bitmap[word].Swap(0); set != 0; set &= set - 1 {
+				(*h).HandleIRQ(SignalIndex(word*64 + bits.TrailingZeros64(set)))
+			}
+		}
+	}
+}
+
+func (p *peer) SharesCPU() bool {
+	cpu, own := currentCPU(), &p.own.signals().cpu
+	if own.Load() != cpu {
+		own.Store(cpu)
+	}
+	return p.theirs.signals().cpu.Load() == cpu
+}
