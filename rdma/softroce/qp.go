@@ -1,0 +1,231 @@
+package softroce
+
+import (
+	"fmt"
+	"net/netip"
+
+	"github.com/smcnet/smcnet/internal/roce"
+	"github.com/smcnet/smcnet/rdma"
+)
+
+// A queuePair is the two halves of a reliable connection.
+//
+//	new --Connect--> connected --fail--> failed
+//	 \------------------\------------------\--Close--> closed
+type queuePair struct {
+	dev     *Device // immutable, like the next five
+	pd      *domain
+	cq      *completionQueue
+	qpn     rdma.QPN
+	psn     rdma.PSN
+	foreign bool
+
+	// Guarded by dev.mu.
+	connected bool
+	err       error // why it failed, or rdma.ErrClosed
+	peer      netip.AddrPort
+	peerQPN   rdma.QPN
+	mtu       int
+	req       requester
+	resp      responder
+	watched   bool // it is in dev.timers.watched
+	touched   bool // it is in dev.rx.touched
+}
+
+func (pd *domain) CreateQP(cfg rdma.QPConfig) (rdma.QP, error) {
+	d := pd.dev
+	cq, _ := cfg.CQ.(*completionQueue)
+	if cq == nil || cq.dev != d {
+		return nil, fmt.Errorf("%w: the completion queue is not of this device", rdma.ErrInvalid)
+	}
+	if err := checkDepth("send", cfg.SendDepth); err != nil {
+		return nil, err
+	}
+	if err := checkDepth("receive", cfg.RecvDepth); err != nil {
+		return nil, err
+	}
+	if cfg.Foreign && d.local.Port() != roce.Port {
+		return nil, fmt.Errorf("%w: a kernel or RDMA card can only reach port %d, which another program or the rdma_rxe module held on %v when this device was opened",
+			rdma.ErrPortTaken, roce.Port, d.local.Addr())
+	}
+
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	const maxQPs = 1 << (slotShift - 2) // keeps a free number quick to find
+	switch {
+	case d.closed || pd.closed || cq.closed.Load():
+		return nil, rdma.ErrClosed
+	case len(d.qps) >= maxQPs:
+		return nil, fmt.Errorf("%w: already %d queue pairs", rdma.ErrDevice, maxQPs)
+	}
+	q := &queuePair{dev: d, pd: pd, cq: cq, psn: rdma.PSN(random()) & rdma.MaxPSN, foreign: cfg.Foreign}
+	for q.qpn == 0 || d.qps[q.qpn] != nil {
+		q.qpn = randomQPN(d.local.Port())
+	}
+	q.req = newRequester(q, cfg.SendDepth)
+	q.resp = newResponder(q, cfg.RecvDepth)
+	d.qps[q.qpn] = q
+	return q, nil
+}
+
+func (q *queuePair) QPN() rdma.QPN { return q.qpn }
+func (q *queuePair) PSN() rdma.PSN { return q.psn }
+
+func (q *queuePair) Connect(p rdma.Path) error {
+	d := q.dev
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	addr := p.GID.Addr()
+	switch {
+	case q.err != nil:
+		return q.err
+	case q.connected:
+		return fmt.Errorf("%w: queue pair is already connected", rdma.ErrInvalid)
+	case !unicast(addr) || addr.Is4() != d.local.Addr().Is4():
+		return fmt.Errorf("%w: GID %v cannot be reached from %v", rdma.ErrInvalid, p.GID, d.port.GID)
+	case !p.MTU.Valid() || p.MTU > d.port.MTU:
+		return fmt.Errorf("%w: path MTU %v on a port with MTU %v", rdma.ErrInvalid, p.MTU, d.port.MTU)
+	case p.QPN < 2 || p.QPN > rdma.MaxQPN || p.PSN > rdma.MaxPSN || p.Timeout < 0:
+		return fmt.Errorf("%w: QP number %#x, PSN %#x, timeout %v", rdma.ErrInvalid, p.QPN, p.PSN, p.Timeout)
+	}
+	port := uint16(roce.Port)
+	if !q.foreign {
+		port = portOfQPN(p.QPN)
+	}
+	q.connected, q.peer, q.peerQPN, q.mtu = true, netip.AddrPortFrom(addr, port), p.QPN, p.MTU.Bytes()
+	q.req.patience = p.Timeout
+	q.resp.expected = p.PSN
+	return nil
+}
+
+func (q *queuePair) PostSend(wrs []rdma.SendWR) error {
+	d := q.dev
+	d.mu.Lock()
+	defer d.unlock()
+	switch {
+	case q.err != nil:
+		return q.err
+	case !q.connected:
+		return rdma.ErrNotConnected
+	}
+	if err := q.req.post(wrs); err != nil {
+		return err
+	}
+	q.advance(d.now())
+	return nil
+}
+
+func (q *queuePair) PostRecv(wrs []rdma.RecvWR) error {
+	q.dev.mu.Lock()
+	defer q.dev.mu.Unlock()
+	if q.err != nil {
+		return q.err
+	}
+	return q.resp.post(wrs)
+}
+
+func (q *queuePair) Err() error {
+	q.dev.mu.Lock()
+	defer q.dev.mu.Unlock()
+	return q.err
+}
+
+func (q *queuePair) Close() error {
+	q.dev.mu.Lock()
+	defer q.dev.unlock()
+	q.close()
+	return nil
+}
+
+func (q *queuePair) close() {
+	if q.dev.qps[q.qpn] != q {
+		return
+	}
+	if q.working() {
+		q.resp.settle()
+	}
+	q.err = rdma.ErrClosed
+	delete(q.dev.qps, q.qpn)
+}
+
+func (q *queuePair) working() bool { return q.connected && q.err == nil }
+
+// handle takes in a packet of the peer. Call advance after a batch of them.
+func (q *queuePair) handle(p *roce.Packet, now instant) {
+	switch {
+	case q.err != nil:
+		q.dev.counters.BadQP++
+		q.resp.repeatFatal(p)
+	case p.Opcode.Response():
+		q.req.handle(p, now)
+	default:
+		q.resp.handle(p, now)
+	}
+}
+
+// advance sends whatever may be sent now.
+func (q *queuePair) advance(now instant) {
+	if !q.working() {
+		return
+	}
+	// The ACK goes last, where it can be the short tail of a datagram.
+	sent := q.req.transmit(now)
+	if q.working() {
+		q.resp.answer(now, sent)
+	}
+	q.dev.timers.watch(q, now)
+}
+
+func (q *queuePair) deadline() instant {
+	if !q.working() {
+		return never
+	}
+	return min(q.req.deadline, q.resp.ackDue)
+}
+
+// expire acts on the deadlines up to cutoff.
+func (q *queuePair) expire(cutoff, now instant) {
+	if q.req.deadline <= cutoff {
+		q.req.expire(now)
+	}
+	q.advance(now)
+}
+
+// emit queues a packet for the peer.
+func (q *queuePair) emit(p *roce.Packet) {
+	d := q.dev
+	if !d.port.Up {
+		d.counters.PortDown++
+		return
+	}
+	d.counters.PacketsSent++
+	d.out = *p
+	d.out.DestQP = q.peerQPN
+	d.wire.Queue(q.peer, &d.out)
+}
+
+func (q *queuePair) complete(id uint64, op rdma.Op, n int, err error) {
+	q.cq.stage(rdma.Completion{ID: id, QPN: q.qpn, Op: op, Len: n, Err: err})
+}
+
+// fail stops the queue pair and flushes its queues. A request that is at fault
+// has been given the cause beforehand.
+func (q *queuePair) fail(cause error) {
+	q.resp.settle()
+	q.err = cause
+	for s := &q.req.queue; s.n > 0; s.pop() {
+		w := s.at(0)
+		q.complete(w.id, w.op, 0, orFlushed(w.err))
+	}
+	for s := &q.resp.queue; s.n > 0; s.pop() {
+		w := s.at(0)
+		q.complete(w.id, rdma.OpRecv, 0, orFlushed(w.err))
+	}
+}
+
+func orFlushed(err error) error {
+	if err == nil {
+		return rdma.ErrFlushed
+	}
+	return err
+}

@@ -1,0 +1,161 @@
+package softroce
+
+import (
+	"errors"
+	"net/netip"
+	"sync"
+
+	"github.com/smcnet/smcnet/internal/roce"
+)
+
+// A receiver does the part of receiving that needs no queue pair: the system
+// call and the ICRC. It has its own lock so that senders need not wait for it.
+type receiver struct {
+	mu       sync.Mutex
+	closed   bool
+	icrc     roce.ICRC
+	arrivals []arrival
+	touched  []*queuePair // those that got a packet in this batch
+}
+
+// An arrival is a packet that has been decoded and checked.
+type arrival struct {
+	roce.Packet
+	peer    netip.AddrPort
+	id      uint16 // the IPv4 identification that its ICRC implies
+	refused bool   // it is a packet of ours that came back
+	err     error
+}
+
+var errICRC = errors.New("bad ICRC")
+
+func (rx *receiver) close() {
+	rx.mu.Lock()
+	defer rx.mu.Unlock()
+	rx.closed = true
+}
+
+// drain receives until the wire is empty.
+func (d *Device) drain() {
+	for d.receiveLocking() {
+	}
+}
+
+// catchUp is drain with a bound, so that a flood cannot hold up the timers.
+func (d *Device) catchUp() {
+	for i := 0; i < 1024 && d.receiveLocking(); i++ {
+	}
+}
+
+func (d *Device) receiveLocking() (more bool) {
+	d.rx.mu.Lock()
+	defer d.rx.mu.Unlock()
+	return d.receive(nil)
+}
+
+// receive hands one batch to the transport, which then answers it as a whole.
+// The caller holds rx.mu, and is about to empty polled if that is not nil.
+func (d *Device) receive(polled *completionQueue) (more bool) {
+	rx := &d.rx
+	if rx.closed {
+		return false
+	}
+	batch, more := d.wire.Receive()
+	if len(batch) == 0 {
+		return more
+	}
+	rx.arrivals = rx.arrivals[:0]
+	for i := range batch {
+		rx.decode(&batch[i], d.local)
+	}
+
+	d.mu.Lock()
+	defer d.unlockFor(polled)
+	now := d.now()
+	for i := range rx.arrivals {
+		a := &rx.arrivals[i]
+		if a.refused {
+			d.refused(a, now)
+		} else if q := d.admit(a); q != nil {
+			q.handle(&a.Packet, now)
+			if !q.touched {
+				q.touched = true
+				rx.touched = append(rx.touched, q)
+			}
+		}
+	}
+	for _, q := range rx.touched {
+		q.touched = false
+		q.advance(now)
+	}
+	clear(rx.touched)
+	rx.touched = rx.touched[:0]
+	return more
+}
+
+// decode adds the packets of a datagram to rx.arrivals.
+func (rx *receiver) decode(g *roce.Datagram, local netip.AddrPort) {
+	if g.Refused {
+		if op, dest, psn, ok := roce.ParseQuote(g.Data); ok {
+			quote := roce.Packet{Opcode: op, DestQP: dest, PSN: psn}
+			rx.arrivals = append(rx.arrivals, arrival{Packet: quote, peer: g.Peer, refused: true})
+		}
+		return
+	}
+	e := roce.Envelope{Src: g.Peer, Dst: local}
+	for rest := g.Data; ; e.ID++ {
+		b := rest[:min(g.Segment, len(rest))]
+		a := arrival{peer: g.Peer}
+		if a.err = a.Parse(b); a.err == nil {
+			var ok bool
+			if a.id, ok = rx.icrc.Check(e, b); !ok {
+				a.err = errICRC
+			}
+		}
+		rx.arrivals = append(rx.arrivals, a)
+		if rest = rest[len(b):]; len(rest) == 0 {
+			return
+		}
+	}
+}
+
+// admit returns the queue pair that a packet is for, or counts why it is dropped.
+func (d *Device) admit(a *arrival) *queuePair {
+	c := &d.counters
+	c.PacketsReceived++
+	switch q := d.qps[a.DestQP]; {
+	case !d.port.Up:
+		c.PortDown++
+	case errors.Is(a.err, roce.ErrLength):
+		c.BadLength++
+	case errors.Is(a.err, roce.ErrHeader):
+		c.BadHeader++
+	case a.err != nil:
+		c.BadICRC++
+	case !a.Opcode.Reliable():
+		c.BadOpcode++
+	case q == nil || !q.connected:
+		c.BadQP++
+	case a.peer.Addr() != q.peer.Addr(), !q.foreign && a.peer.Port() != q.peer.Port():
+		c.BadSource++
+	case !q.foreign && a.id >= roce.MaxSegments:
+		c.BadICRC++ // our own kind sends no such identification, so this is damage
+	default:
+		return q
+	}
+	return nil
+}
+
+// refused handles an ICMP "port unreachable". It is believed only if it quotes
+// a request that is outstanding, which a stranger cannot guess.
+func (d *Device) refused(a *arrival, now instant) {
+	if a.Opcode.Response() {
+		return
+	}
+	for _, q := range d.timers.watched {
+		if q.working() && q.peer == a.peer && q.peerQPN == a.DestQP {
+			q.req.refuse(a.PSN, now)
+			d.timers.watch(q, now)
+		}
+	}
+}

@@ -1,0 +1,167 @@
+package softroce
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/smcnet/smcnet/internal/roce"
+	"github.com/smcnet/smcnet/rdma"
+)
+
+// socketBuffer is what we ask for each way. The kernel grants no more than
+// rmem_max and wmem_max, and the window adapts to what it gets.
+const socketBuffer = 4 << 20
+
+// A socket is the [roce.Wire] of a real device.
+//
+// The UDP socket is not in Go's poller, where every packet would wake a thread
+// even while a goroutine polls for it. It is alone in an epoll instance, where
+// it can be muted, and that instance is in Go's poller.
+type socket struct {
+	fd      int // immutable, like the next three
+	local   netip.AddrPort
+	epollFD int
+	epoll   *os.File // owns epollFD
+
+	// troubled says that a call failed, so the error queue may hold an ICMP message.
+	troubled atomic.Bool
+
+	tx sendBatch
+	rx recvBatch
+}
+
+func listen(cfg Config) (roce.Wire, error) {
+	return bindFreePort(cfg.Addr, func(local netip.AddrPort) (roce.Wire, error) {
+		return openSocket(local, cfg.Ifindex)
+	})
+}
+
+func openSocket(local netip.AddrPort, ifindex int) (_ *socket, err error) {
+	family := unix.AF_INET6
+	if local.Addr().Is4() {
+		family = unix.AF_INET
+	}
+	fd, err := unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("socket", err)
+	}
+	s := &socket{fd: fd, local: local}
+	defer func() {
+		if err != nil {
+			unix.Close(fd)
+		}
+	}()
+	if err := s.configure(ifindex); err != nil {
+		return nil, err
+	}
+	if err := s.bind(); err != nil {
+		return nil, err
+	}
+	if err := s.watch(); err != nil {
+		return nil, err
+	}
+	s.tx.init()
+	s.rx.init()
+	return s, nil
+}
+
+func (s *socket) configure(ifindex int) error {
+	type option struct {
+		name              string
+		level, opt, value int
+	}
+	options := []option{
+		{"SO_BINDTOIFINDEX", unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, ifindex},
+		{"SO_RCVBUF", unix.SOL_SOCKET, unix.SO_RCVBUF, socketBuffer},
+		{"SO_SNDBUF", unix.SOL_SOCKET, unix.SO_SNDBUF, socketBuffer},
+	}
+	if s.local.Addr().Is4() {
+		options = append(options,
+			// On a socket that is never connected, this sets DF and makes the
+			// identification predictable. The ICRC covers both.
+			option{"IP_MTU_DISCOVER", unix.SOL_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_PROBE},
+			option{"IP_RECVERR", unix.SOL_IP, unix.IP_RECVERR, 1})
+	} else {
+		options = append(options,
+			option{"IPV6_MTU_DISCOVER", unix.SOL_IPV6, unix.IPV6_MTU_DISCOVER, unix.IPV6_PMTUDISC_PROBE},
+			option{"IPV6_RECVERR", unix.SOL_IPV6, unix.IPV6_RECVERR, 1},
+			// Other RoCE devices send no UDP checksum.
+			option{"UDP_NO_CHECK6_RX", unix.SOL_UDP, unix.UDP_NO_CHECK6_RX, 1})
+	}
+	for _, o := range options {
+		if err := unix.SetsockoptInt(s.fd, o.level, o.opt, o.value); err != nil {
+			return os.NewSyscallError("setsockopt "+o.name, err)
+		}
+	}
+	// Without these two, each datagram is one packet.
+	s.tx.segmenting = unix.SetsockoptInt(s.fd, unix.SOL_UDP, unix.UDP_SEGMENT, 0) == nil
+	_ = unix.SetsockoptInt(s.fd, unix.SOL_UDP, unix.UDP_GRO, 1)
+	return nil
+}
+
+func (s *socket) bind() error {
+	addr, port := s.local.Addr(), int(s.local.Port())
+	var sa unix.Sockaddr = &unix.SockaddrInet6{Addr: addr.As16(), Port: port}
+	if addr.Is4() {
+		sa = &unix.SockaddrInet4{Addr: addr.As4(), Port: port}
+	}
+	err := unix.Bind(s.fd, sa)
+	if errors.Is(err, unix.EADDRINUSE) {
+		return fmt.Errorf("%w: %v", rdma.ErrPortTaken, s.local)
+	}
+	return os.NewSyscallError("bind", err)
+}
+
+func (s *socket) watch() (err error) {
+	if s.epollFD, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
+		return os.NewSyscallError("epoll_create1", err)
+	}
+	err = errors.Join(
+		os.NewSyscallError("epoll_ctl", unix.EpollCtl(s.epollFD, unix.EPOLL_CTL_ADD, s.fd, &unix.EpollEvent{Events: unix.EPOLLIN})),
+		os.NewSyscallError("fcntl", unix.SetNonblock(s.epollFD, true)))
+	s.epoll = os.NewFile(uintptr(s.epollFD), "softroce")
+	if err == nil {
+		err = s.epoll.SetReadDeadline(time.Time{}) // fails unless Go's poller took the file
+	}
+	if err != nil {
+		s.epoll.Close()
+	}
+	return err
+}
+
+func (s *socket) LocalAddr() netip.AddrPort { return s.local }
+
+// Serve never calls epoll_wait: each arrival is an edge of the inner instance
+// for Go's poller, and ready empties the socket.
+func (s *socket) Serve(ready func()) {
+	// Either call fails only once the file is closed.
+	if conn, err := s.epoll.SyscallConn(); err == nil {
+		_ = conn.Read(func(uintptr) bool {
+			ready()
+			return false
+		})
+	}
+}
+
+func (s *socket) Notify(on bool) {
+	var event unix.EpollEvent
+	if on {
+		event.Events = unix.EPOLLIN
+	}
+	// Changing an entry that exists cannot fail.
+	_ = unix.EpollCtl(s.epollFD, unix.EPOLL_CTL_MOD, s.fd, &event)
+}
+
+func (s *socket) Stats() roce.WireStats {
+	return roce.WireStats{Sends: s.tx.sends, SendErrors: s.tx.errors, Overflows: socketDrops(s.fd), Segmenting: s.tx.segmenting}
+}
+
+func (s *socket) Close() error {
+	return errors.Join(s.epoll.Close(), os.NewSyscallError("close", unix.Close(s.fd)))
+}

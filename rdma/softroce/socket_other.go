@@ -1,0 +1,11 @@
+//go:build !linux
+
+package softroce
+
+import (
+	"errors"
+
+	"github.com/smcnet/smcnet/internal/roce"
+)
+
+func listen(Config) (roce.Wire, error) { return nil, errors.ErrUnsupported }

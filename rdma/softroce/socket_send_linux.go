@@ -1,0 +1,152 @@
+package softroce
+
+import (
+	"encoding/binary"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/smcnet/smcnet/internal/roce"
+)
+
+const (
+	sendDatagrams = 32       // in one system call
+	maxDatagram   = 65000    // leaves room for any headers within 64 KiB
+	arenaSize     = 64 << 10 // for headers, trailers and short payloads
+	copyLimit     = 512      // a longer payload is worth an iovec of its own
+	maxOverhead   = 64       // bounds a packet's headers and trailer
+	maxIovecs     = 512
+)
+
+// A sendBatch builds the arguments of one sendmmsg. Neighbouring packets of one
+// length, and one shorter packet after them, form a datagram that crosses the
+// network stack whole and is split by UDP_SEGMENT.
+type sendBatch struct {
+	segmenting    bool
+	sends, errors uint64
+
+	icrc   roce.ICRC
+	arena  []byte
+	iovecs []unix.Iovec
+	run    int // where the bytes of arena that are in no iovec yet begin
+
+	n        int // finished datagrams
+	msgs     [sendDatagrams]mmsghdr
+	names    [sendDatagrams]sockaddr
+	controls [sendDatagrams]control
+
+	// The datagram being built.
+	dst     netip.AddrPort
+	packets int
+	segment int // the length of its first packet
+	length  int
+	first   int // its first iovec
+}
+
+func (b *sendBatch) init() {
+	b.arena = make([]byte, 0, arenaSize)
+	b.iovecs = make([]unix.Iovec, 0, maxIovecs)
+	for i := range b.msgs {
+		b.msgs[i].Name, b.msgs[i].Namelen = &b.names[i][0], uint32(len(b.names[i]))
+		c := &b.controls[i]
+		c.Level, c.Type = unix.SOL_UDP, unix.UDP_SEGMENT
+		c.SetLen(unix.CmsgLen(2))
+		b.msgs[i].Control = c.pointer()
+	}
+}
+
+func (s *socket) Queue(dst netip.AddrPort, p *roce.Packet) {
+	b, n := &s.tx, p.Len()
+	if !b.joins(dst, n) {
+		b.finish()
+	}
+	// Neither slice may grow, for the messages point into them.
+	if b.n == sendDatagrams || len(b.arena)+copyLimit+maxOverhead > arenaSize || len(b.iovecs)+3 > maxIovecs {
+		s.Flush()
+	}
+	if b.packets == 0 {
+		b.dst, b.segment, b.length, b.first = dst, n, 0, len(b.iovecs)
+	}
+	e := roce.Envelope{Src: s.local, Dst: dst, ID: uint16(b.packets)}
+	b.packets++
+	b.length += n
+
+	if len(p.Payload) <= copyLimit {
+		b.arena = b.icrc.Append(b.arena, e, p)
+		return
+	}
+	start := len(b.arena)
+	b.arena = p.AppendHeader(b.arena)
+	b.endRun()
+	b.gather(p.Payload)
+	b.arena = b.icrc.AppendTrailer(b.arena, e, b.arena[start:], p)
+}
+
+// joins reports whether a packet of n bytes can extend the current datagram.
+func (b *sendBatch) joins(dst netip.AddrPort, n int) bool {
+	return b.segmenting && dst == b.dst && n <= b.segment && b.length == b.packets*b.segment &&
+		b.packets < roce.MaxSegments && b.length+n <= maxDatagram
+}
+
+func (b *sendBatch) gather(p []byte) {
+	v := unix.Iovec{Base: &p[0]}
+	v.SetLen(len(p))
+	b.iovecs = append(b.iovecs, v)
+}
+
+func (b *sendBatch) endRun() {
+	b.gather(b.arena[b.run:])
+	b.run = len(b.arena)
+}
+
+// finish ends the current datagram, if there is one.
+func (b *sendBatch) finish() {
+	if b.packets == 0 {
+		return
+	}
+	b.endRun()
+	m := &b.msgs[b.n]
+	b.names[b.n].set(b.dst)
+	m.Iov = &b.iovecs[b.first]
+	m.SetIovlen(len(b.iovecs) - b.first)
+	m.SetControllen(0)
+	if b.packets > 1 {
+		binary.NativeEndian.PutUint16(b.controls[b.n].data[:], uint16(b.segment))
+		m.SetControllen(unix.CmsgSpace(2))
+	}
+	b.n++
+	b.packets = 0
+}
+
+// Flush gives up on a datagram that the kernel refuses twice. The transport
+// then recovers as from any other loss.
+func (s *socket) Flush() {
+	b := &s.tx
+	if b.finish(); b.n == 0 {
+		return
+	}
+	b.sends += uint64(b.n)
+	retried := false
+	for msgs := b.msgs[:b.n]; len(msgs) > 0; {
+		n, errno := mmsg(unix.SYS_SENDMMSG, s.fd, msgs, 0)
+		if n < len(msgs) {
+			s.troubled.Store(true)
+		}
+		switch {
+		case errno == 0:
+		case !retried:
+			// The error may be left over from an earlier datagram to another peer.
+			retried = true
+			continue
+		default:
+			if msgs[0].Controllen != 0 && (errno == unix.EIO || errno == unix.EINVAL) {
+				b.segmenting = false // the interface or the route cannot do it
+			}
+			b.errors++
+			n = 1
+		}
+		msgs, retried = msgs[n:], false
+	}
+	clear(b.iovecs) // they point into regions, which may now be unmapped
+	b.n, b.run, b.arena, b.iovecs = 0, 0, b.arena[:0], b.iovecs[:0]
+}
