@@ -17,7 +17,8 @@ type Envelope struct {
 // An ICRC computes invariant CRCs. It is scratch space that spares them an
 // allocation: the zero value is ready, and serves one goroutine at a time.
 type ICRC struct {
-	buf [8 + ipv6Len + udpLen + maxHeaderLen + shortPayload]byte
+	buf   [8 + ipv6Len + udpLen + maxHeaderLen + shortPayload]byte
+	block [foldBlock]byte
 }
 
 const (
@@ -27,7 +28,9 @@ const (
 
 	// A payload up to this length is summed in one piece with its headers, as
 	// package crc32 is several times faster on 64 bytes or more.
-	shortPayload = 128
+	shortPayload = foldBlock
+
+	foldBlock = 128
 )
 
 var zeros [3]byte
@@ -60,11 +63,27 @@ func (c *ICRC) sum(e Envelope, header, payload []byte, pad int) uint32 {
 	if len(payload)+pad <= shortPayload {
 		return crc32.ChecksumIEEE(append(append(b, payload...), zeros[:pad]...))
 	}
-	crc := crc32.Update(crc32.ChecksumIEEE(b), crc32.IEEETable, payload)
+	crc := c.sumLong(b, payload)
 	if pad > 0 {
 		crc = crc32.Update(crc, crc32.IEEETable, zeros[:pad])
 	}
 	return crc
+}
+
+// sumLong returns the CRC of the masked headers and a payload of a block or more.
+func (c *ICRC) sumLong(headers, payload []byte) uint32 {
+	if !canFold {
+		return crc32.Update(crc32.ChecksumIEEE(headers), crc32.IEEETable, payload)
+	}
+	// The first four bytes of ones cancel the CRC's initial value, and from
+	// then on leading zeros change nothing. So the rest makes the first block.
+	headers = headers[4:]
+	c.block = [foldBlock]byte{}
+	copy(c.block[foldBlock-len(headers):], headers)
+	whole := len(payload) &^ (foldBlock - 1)
+	fold(&c.block, payload[:whole])
+	crc := crc32.Update(^uint32(0), crc32.IEEETable, c.block[:])
+	return crc32.Update(crc, crc32.IEEETable, payload[whole:])
 }
 
 // AppendTrailer appends the pad and the ICRC that follow the payload of p,
@@ -91,8 +110,7 @@ func (c *ICRC) Check(e Envelope, b []byte) (id uint16, ok bool) {
 		return 0, false
 	}
 	end := len(b) - icrcLen
-	split := Opcode(b[0]).headerLen()
-	split = min(split, end)
+	split := min(Opcode(b[0]).headerLen(), end)
 	diff := c.sum(e, b[:split], b[split:end], 0) ^ binary.LittleEndian.Uint32(b[end:])
 	if diff == 0 || !e.Src.Addr().Is4() {
 		return e.ID, diff == 0

@@ -10,14 +10,18 @@ const MaxSegments = 64
 // A Wire carries the packets of one software device: a UDP socket, or a
 // simulation of one. It may lose, repeat, reorder and damage them.
 //
-// The device runs at most one of Queue, Flush and Stats, one Receive and one
-// Notify at a time, and none during or after Close. Only Serve and Close block.
+// The device runs at most one of Queue, FreeRide, Flush and Stats, one Receive
+// and one Notify at a time, and none of them during or after Close. Only Serve
+// and Close block.
 type Wire interface {
 	// LocalAddr is where the wire receives, and the source of what it sends.
 	LocalAddr() netip.AddrPort
 
 	// Queue encodes a packet. It may refer to the payload until the next Flush.
 	Queue(dst netip.AddrPort, p *Packet)
+
+	// FreeRide reports whether an ACK, queued now, would share a datagram.
+	FreeRide(dst netip.AddrPort) bool
 
 	// Flush sends all that is queued.
 	Flush()

@@ -91,6 +91,8 @@ func (p *port) signal() {
 	}
 }
 
+func (p *port) FreeRide(netip.AddrPort) bool { return false }
+
 func (p *port) Flush() {}
 
 func (p *port) Receive() ([]roce.Datagram, bool) {

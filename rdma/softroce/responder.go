@@ -246,13 +246,11 @@ func (r *responder) repeatFatal(p *roce.Packet) {
 }
 
 // answer sends the one acknowledgement that covers a batch, if any is due. One
-// that can wait leaves early in the company of requests, to spare both ends a
-// wake-up of its own.
+// that can wait leaves early in the company of requests if that costs nothing,
+// or would soon cost both ends a wake-up.
 func (r *responder) answer(now instant, inCompany bool) {
-	if inCompany {
-		now += ackDelay / 2
-	}
-	if r.verdict != 0 || r.ackDue <= now {
+	early := inCompany && (r.ackDue <= now+ackDelay/2 || r.qp.dev.wire.FreeRide(r.qp.peer))
+	if r.verdict != 0 || r.ackDue <= now || early {
 		r.settle()
 	}
 }

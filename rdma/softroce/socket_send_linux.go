@@ -82,6 +82,11 @@ func (s *socket) Queue(dst netip.AddrPort, p *roce.Packet) {
 	b.arena = b.icrc.AppendTrailer(b.arena, e, b.arena[start:], p)
 }
 
+func (s *socket) FreeRide(dst netip.AddrPort) bool {
+	ack := roce.Packet{Opcode: roce.Acknowledge}
+	return s.tx.joins(dst, ack.Len())
+}
+
 // joins reports whether a packet of n bytes can extend the current datagram.
 func (b *sendBatch) joins(dst netip.AddrPort, n int) bool {
 	return b.segmenting && dst == b.dst && n <= b.segment && b.length == b.packets*b.segment &&

@@ -1,0 +1,16 @@
+package roce
+
+import "golang.org/x/sys/cpu"
+
+// Package crc32 multiplies 128 bits at a time unless there is AVX-512. With 256
+// bits, the ICRC takes half as long.
+var canFold = cpu.X86.HasAVX2 && hasVPCLMULQDQ()
+
+// hasVPCLMULQDQ is needed because package cpu reports it only with AVX-512.
+func hasVPCLMULQDQ() bool
+
+// fold replaces acc with a block that has the same remainder as acc followed by
+// p, which is one or more whole blocks.
+//
+//go:noescape
+func fold(acc *[foldBlock]byte, p []byte)
