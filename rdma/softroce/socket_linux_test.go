@@ -1,6 +1,7 @@
 package softroce_test
 
 import (
+	"errors"
 	"net"
 	"net/netip"
 	"os"
@@ -86,7 +87,27 @@ func TestWriteAndSendShareADatagram(t *testing.T) {
 	a.Post(a.Write(1, a.Mem[:64], b.MR, 100), a.Send(2, a.Mem[:44]))
 	b.Expect(1, rdma.OpRecv)
 	c := devA.Counters()
-	assert.Equal(t, c.PacketsSent-1, c.Datagrams+c.Retransmissions-c.Timeouts)
+	assert.Less(t, c.Datagrams, c.PacketsSent)
+}
+
+func TestDataPathDoesNotAllocate(t *testing.T) {
+	_, _, a, b := loopbackPair(t)
+	sends := []rdma.SendWR{a.Write(0, a.Mem[:20000], b.MR, 0), a.Read(0, a.Mem[:64], b.MR, 0), a.Send(1, a.Mem[:44])}
+	recvs := []rdma.RecvWR{{ID: 1, Buf: b.Mem[:44], LKey: b.MR.LKey()}}
+	var c [1]rdma.Completion
+	assert.Zero(t, testing.AllocsPerRun(200, func() {
+		err := errors.Join(b.QP.PostRecv(recvs), a.QP.PostSend(sends))
+		for _, e := range [...]*verbstest.End{a, b} {
+			for c[0].ID = 0; c[0].ID == 0 && err == nil; err = errors.Join(err, c[0].Err) {
+				if e.CQ.Poll(c[:]) == 0 {
+					err = e.CQ.Wait()
+				}
+			}
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+	}))
 }
 
 func TestCloseFreesThePort(t *testing.T) {

@@ -53,6 +53,15 @@ func (h host) run(command string) {
 	})
 }
 
+// drop discards the UDP that arrives and matches an nftables expression.
+func (h host) drop(match string) {
+	_, err := exec.LookPath("nft")
+	testenv.Need(h.tb, err == nil, "nft")
+	h.run("nft add table inet test")
+	h.run("nft add chain inet test in { type filter hook input priority 0 ; }")
+	h.run("nft add rule inet test in meta l4proto udp " + match + " drop")
+}
+
 func (h host) open(name, addr string) (d *softroce.Device) {
 	h.do(func() { d = openOn(h.tb, name, netip.MustParseAddr(addr)) })
 	return d
@@ -114,7 +123,7 @@ func TestVethIgnoresABetterRoute(t *testing.T) {
 	join(h1, h2, "eth1")
 	h1.run("ip route add 192.0.2.2/32 dev eth1")
 	h1.run("ip route add 2001:db8::2/128 dev eth1")
-	h1.run("tc qdisc add dev eth1 root netem loss 100%")
+	h2.drop("iifname eth1")
 	for _, network := range networks[:2] {
 		a, b := verbstest.Pair(t, h1.open("eth0", network+"1"), h2.open("eth0", network+"2"))
 		exchange(t, a, b, 1, 4)
@@ -137,18 +146,17 @@ func TestVethLinkDownAndUp(t *testing.T) {
 func TestVethGibibyteUnderLoss(t *testing.T) {
 	for _, c := range []struct {
 		name      string
-		mtu, segs int // with one segment, netem loses packets rather than datagrams
+		mtu, segs int // with one segment, packets are lost rather than datagrams
 	}{
 		{"datagrams", 9000, 64},
 		{"packets", 9000, 1},
+		{"small", 1500, 1},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			h1, h2 := twoHosts(t, c.mtu)
 			for _, h := range []host{h1, h2} {
 				h.run("ip link set eth0 gso_max_segs " + strconv.Itoa(c.segs))
-				// The shaper does not limit the rate, but splits what the link cannot take.
-				h.run("tc qdisc add dev eth0 root handle 1: tbf rate 100gbit burst " + strconv.Itoa(c.segs*c.mtu+100) + " limit 10000000")
-				h.run("tc qdisc add dev eth0 parent 1:1 netem loss 2%")
+				h.drop("numgen random mod 100 < 2")
 			}
 			devA := h1.open("eth0", "192.0.2.1")
 			a, b := verbstest.Pair(t, devA, h2.open("eth0", "192.0.2.2"))
