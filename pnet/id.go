@@ -14,6 +14,8 @@ const (
 	maxDeviceName    = 63
 )
 
+const notInNames = "/ \t\n\v\f\r\x00"
+
 var idPattern = regexp.MustCompile(`^[A-Za-z0-9]{1,16}$`)
 
 // ParseID checks a PNET-ID, which is 1 to 16 letters or digits. As Linux does,
@@ -57,7 +59,7 @@ func ParseList(s string) (map[string]string, error) {
 
 // checkInterfaceName refuses what Linux's dev_valid_name refuses.
 func checkInterfaceName(name string) error {
-	if name == "" || name == "." || name == ".." || len(name) > maxInterfaceName || strings.ContainsAny(name, "/: \t\n\v\f\r\x00") {
+	if name == "" || name == "." || name == ".." || len(name) > maxInterfaceName || strings.ContainsAny(name, notInNames+":") {
 		return fmt.Errorf("%.40q is not an interface name: it has 1 to %d bytes, and no blank, slash or colon", name, maxInterfaceName)
 	}
 	return nil

@@ -1,0 +1,117 @@
+package pnet
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// From linux/smc.h.
+const (
+	familyName    = "SMC_PNETID"
+	familyVersion = 1
+
+	commandGet    = 1
+	commandAdd    = 2
+	commandDelete = 3
+	commandFlush  = 4
+
+	attrID        = 1
+	attrInterface = 2
+	attrDevice    = 3
+	attrPort      = 4
+
+	noName = "n/a"
+	noPort = 255
+)
+
+// A kernelTable is the number of the smc module's netlink family, or 0 without one.
+type kernelTable uint16
+
+// findKernelTable lists the families, since asking for one by name makes the
+// kernel run modprobe.
+func findKernelTable() (kernelTable, error) {
+	families, err := dump(netlink.GenlFamilyList)
+	if errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.EAFNOSUPPORT) {
+		return 0, nil // sandboxes may have no generic netlink
+	}
+	for _, f := range families {
+		if f.Name == familyName {
+			return kernelTable(f.ID), nil
+		}
+	}
+	return 0, err
+}
+
+// do sends a command with the fields of e that are set.
+func (k kernelTable) do(command uint8, flags int, e Entry) ([][]byte, error) {
+	req := nl.NewNetlinkRequest(int(k), flags)
+	req.AddRawData([]byte{command, familyVersion, 0, 0})
+	for attr, text := range []string{attrID: e.ID, attrInterface: e.Interface, attrDevice: e.Device} {
+		if text != "" {
+			req.AddRawData(nl.NewRtAttr(attr, nl.ZeroTerminated(text)).Serialize())
+		}
+	}
+	if e.Port != 0 {
+		req.AddRawData(nl.NewRtAttr(attrPort, []byte{e.Port}).Serialize())
+	}
+	return req.Execute(unix.NETLINK_GENERIC, 0)
+}
+
+func (k kernelTable) change(command uint8, e Entry) error {
+	_, err := k.do(command, unix.NLM_F_ACK, e)
+	return err
+}
+
+func (k kernelTable) entries() ([]Entry, error) {
+	if k == 0 {
+		return nil, nil
+	}
+	messages, err := k.do(commandGet, unix.NLM_F_DUMP, Entry{})
+	if err != nil {
+		return nil, fmt.Errorf("reading %s: %w", familyName, err)
+	}
+	entries := make([]Entry, len(messages))
+	for i, m := range messages {
+		if entries[i], err = parseKernelEntry(m); err != nil {
+			return nil, fmt.Errorf("reading %s: %w", familyName, err)
+		}
+	}
+	return entries, nil
+}
+
+func parseKernelEntry(message []byte) (e Entry, err error) {
+	if len(message) < nl.SizeofGenlmsg || len(message)%unix.NLA_ALIGNTO != 0 {
+		return e, unix.EBADMSG
+	}
+	attrs, err := nl.ParseRouteAttr(message[nl.SizeofGenlmsg:])
+	for _, a := range attrs {
+		text := strings.TrimSpace(unix.ByteSliceToString(a.Value))
+		switch kind := a.Attr.Type; {
+		case kind == attrID:
+			e.ID = text
+		case kind == attrInterface && text != noName:
+			e.Interface = text
+		case kind == attrDevice && text != noName:
+			e.Device = text
+		case kind == attrPort && len(a.Value) == 1 && a.Value[0] != noPort:
+			e.Port = a.Value[0]
+		}
+	}
+	return e, err
+}
+
+// dump repeats a netlink dump that a change has interrupted. On a machine that
+// never stops changing it settles for the last: the subscription will bring more.
+func dump[T any](list func() ([]T, error)) (items []T, err error) {
+	for range 5 {
+		if items, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
+			return items, err
+		}
+	}
+	return items, nil
+}

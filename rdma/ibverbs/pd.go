@@ -1,0 +1,112 @@
+//go:build linux && cgo && ibverbs
+
+package ibverbs
+
+// #include "shim.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/smcnet/smcnet/rdma"
+)
+
+type protectionDomain struct {
+	device *device
+
+	// Guarded by device.mu.
+	pd      *C.struct_ibv_pd // nil once closed
+	regions map[*region]struct{}
+}
+
+func (d *device) AllocPD() (rdma.PD, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.closed {
+		return nil, rdma.ErrClosed
+	}
+	pd, err := C.ibv_alloc_pd(d.context)
+	if pd == nil {
+		return nil, failure("ibv_alloc_pd", err)
+	}
+	p := &protectionDomain{device: d, pd: pd, regions: map[*region]struct{}{}}
+	d.pds[p] = struct{}{}
+	return p, nil
+}
+
+func (p *protectionDomain) Close() error { return p.device.locked(p.destroy) }
+
+func (p *protectionDomain) destroy() error {
+	if p.pd == nil {
+		return nil
+	}
+	err := p.device.closeQPs(func(qp *queuePair) bool { return qp.pd == p })
+	for r := range p.regions {
+		err = errors.Join(err, r.destroy())
+	}
+	err = errors.Join(err, check("ibv_dealloc_pd", C.ibv_dealloc_pd(p.pd)))
+	p.pd = nil
+	delete(p.device.pds, p)
+	return err
+}
+
+type region struct {
+	pd   *protectionDomain
+	buf  []byte
+	lkey rdma.LKey
+	rkey rdma.RKey
+
+	mr *C.struct_ibv_mr // guarded by device.mu; nil once closed
+}
+
+func (p *protectionDomain) Register(buf []byte, access rdma.Access) (rdma.MR, error) {
+	var flags C.int
+	if access&rdma.LocalWrite != 0 {
+		flags |= C.IBV_ACCESS_LOCAL_WRITE
+	}
+	if access&rdma.RemoteWrite != 0 {
+		flags |= C.IBV_ACCESS_LOCAL_WRITE | C.IBV_ACCESS_REMOTE_WRITE
+	}
+	if access&rdma.RemoteRead != 0 {
+		flags |= C.IBV_ACCESS_REMOTE_READ
+	}
+	p.device.mu.Lock()
+	defer p.device.mu.Unlock()
+	if p.pd == nil {
+		return nil, rdma.ErrClosed
+	}
+	if len(buf) == 0 {
+		return nil, fmt.Errorf("%w: empty memory region", rdma.ErrInvalid)
+	}
+	mr, err := C.register_memory(p.pd, C.uintptr_t(address(buf)), C.size_t(len(buf)), flags)
+	if mr == nil {
+		if errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.EPERM) {
+			err = fmt.Errorf("%w (a card pins memory: see \"ulimit -l\")", err)
+		}
+		return nil, failure("ibv_reg_mr", err)
+	}
+	r := &region{pd: p, buf: buf, lkey: rdma.LKey(mr.lkey), rkey: rdma.RKey(mr.rkey), mr: mr}
+	p.regions[r] = struct{}{}
+	return r, nil
+}
+
+func address(buf []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(buf)))) }
+
+func (r *region) Addr() uint64    { return address(r.buf) }
+func (r *region) LKey() rdma.LKey { return r.lkey }
+func (r *region) RKey() rdma.RKey { return r.rkey }
+func (r *region) Close() error    { return r.pd.device.locked(r.destroy) }
+
+func (r *region) destroy() error {
+	if r.mr == nil {
+		return nil
+	}
+	err := check("ibv_dereg_mr", C.ibv_dereg_mr(r.mr))
+	r.mr = nil
+	delete(r.pd.regions, r)
+	return err
+}

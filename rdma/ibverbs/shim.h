@@ -1,0 +1,97 @@
+// Wrappers for the verbs that cgo cannot call: macros, and calls whose unions
+// or out-parameters would cost Go an allocation. Those that return int return
+// 0 or an errno value, unless they say otherwise.
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <infiniband/verbs.h>
+
+struct send_slot {
+	struct ibv_send_wr wr;
+	struct ibv_sge sge;
+	uint64_t remote_addr;
+	uint32_t rkey;
+	uint8_t data[64]; // the bytes of an inline request
+};
+
+struct recv_slot {
+	struct ibv_recv_wr wr;
+	struct ibv_sge sge;
+};
+
+static inline int post_send(struct ibv_qp *qp, struct send_slot *slots, int n)
+{
+	struct ibv_send_wr *bad;
+
+	for (int i = 0; i < n; i++) {
+		struct send_slot *s = &slots[i];
+
+		s->wr.next = i + 1 < n ? &s[1].wr : NULL;
+		s->wr.sg_list = &s->sge;
+		s->wr.num_sge = s->sge.length > 0; // to some cards a length of 0 means 2 GiB
+		s->wr.wr.rdma.remote_addr = s->remote_addr;
+		s->wr.wr.rdma.rkey = s->rkey;
+		if (s->wr.send_flags & IBV_SEND_INLINE)
+			s->sge.addr = (uintptr_t)s->data;
+	}
+	return ibv_post_send(qp, &slots->wr, &bad);
+}
+
+static inline int post_recv(struct ibv_qp *qp, struct recv_slot *slots, int n)
+{
+	struct ibv_recv_wr *bad;
+
+	for (int i = 0; i < n; i++) {
+		struct recv_slot *s = &slots[i];
+
+		s->wr.next = i + 1 < n ? &s[1].wr : NULL;
+		s->wr.sg_list = &s->sge;
+		s->wr.num_sge = s->sge.length > 0;
+	}
+	return ibv_post_recv(qp, &slots->wr, &bad);
+}
+
+static inline int take_cq_event(struct ibv_comp_channel *channel)
+{
+	struct ibv_cq *cq;
+	void *context;
+
+	errno = EIO; // a removed card gives a short read, which sets none
+	if (ibv_get_cq_event(channel, &cq, &context))
+		return errno;
+	ibv_ack_cq_events(cq, 1);
+	return 0;
+}
+
+struct device_event {
+	enum ibv_event_type kind;
+	uint32_t failed_qpn; // 0 unless a queue pair has failed
+};
+
+static inline int take_device_event(struct ibv_context *context, struct device_event *out)
+{
+	struct ibv_async_event event;
+
+	errno = EIO;
+	if (ibv_get_async_event(context, &event))
+		return errno;
+	*out = (struct device_event){ .kind = event.event_type };
+	if (out->kind == IBV_EVENT_QP_FATAL || out->kind == IBV_EVENT_QP_REQ_ERR ||
+	    out->kind == IBV_EVENT_QP_ACCESS_ERR)
+		out->failed_qpn = event.element.qp->qp_num;
+	ibv_ack_async_event(&event);
+	return 0;
+}
+
+static inline int query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr)
+{
+	return ibv_query_port(context, port, attr);
+}
+
+// Returns NULL and sets errno on failure.
+static inline struct ibv_mr *register_memory(struct ibv_pd *pd, uintptr_t addr, size_t length, int access)
+{
+	return ibv_reg_mr(pd, (void *)addr, length, access);
+}
