@@ -21,9 +21,6 @@ func NewBudget(limit int64) *Budget { return &Budget{limit: limit} }
 // Used returns the bytes in use.
 func (b *Budget) Used() int64 { return b.used.Load() }
 
-// Exhausted reports whether even the smallest ring would be refused.
-func (b *Budget) Exhausted() bool { return b.used.Load()+MinSize > b.limit }
-
 // take charges for the largest class up to size that still fits.
 func (b *Budget) take(size int) (int, error) {
 	for size >= MinSize {

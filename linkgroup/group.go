@@ -1,0 +1,39 @@
+package linkgroup
+
+import (
+	"fmt"
+
+	"github.com/smcnet/smcnet/cdc"
+	"github.com/smcnet/smcnet/clc"
+	"github.com/smcnet/smcnet/internal/rbtree"
+)
+
+// A Role is the part that a stack plays in a link group. It is fixed at first
+// contact: connections in the other direction get a group of their own.
+type Role uint8
+
+// The roles, numbered as in Linux.
+const (
+	Client Role = iota
+	Server
+)
+
+func (r Role) String() string {
+	if r == Server {
+		return "server"
+	}
+	return "client"
+}
+
+// A DeclineError is a failure to set a connection up, with the code that tells
+// the peer.
+type DeclineError struct {
+	Diagnosis clc.Diagnosis
+	Err       error
+}
+
+func (e *DeclineError) Error() string { return fmt.Sprintf("%v: %v", e.Diagnosis, e.Err) }
+func (e *DeclineError) Unwrap() error { return e.Err }
+
+// A table holds the connections of a link group by their alert tokens.
+type table[C path] = rbtree.Tree[cdc.AlertToken, C]

@@ -1,0 +1,196 @@
+package linkgroup
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+
+	"github.com/smcnet/smcnet/cdc"
+	"github.com/smcnet/smcnet/clc"
+	"github.com/smcnet/smcnet/internal/spin"
+	"github.com/smcnet/smcnet/ism"
+	"github.com/smcnet/smcnet/rmb"
+)
+
+// ismChunk is the most that is written before the reader is told, so that the
+// copy out overlaps the copy in.
+const ismChunk = 32 << 10
+
+// An ISMConn is an SMC-D connection. During the handshake it is a reservation,
+// which must end in one of Stream, Cancel and Abandon.
+type ISMConn struct {
+	Buffer       ISMBuffer // our ring
+	FirstContact bool      // the peer may not know the group yet
+	GroupID      uint32
+
+	group   *ismGroup
+	stream  *Stream
+	element *rmb.Element[dmbRegion]
+	own     ism.Element
+
+	peerToken ism.Token      // set by Complete
+	theirs    ism.Attachment // set by Complete
+
+	producerWord [8]byte // guarded by stream.tx.turn
+	consumerWord [8]byte // guarded by stream.ctl.mu
+
+	swept, trimmed uint64 // guarded by stream.tx.turn; tx.total at the last sweep and trim
+}
+
+func newISMConn(g *ismGroup, e *rmb.Element[dmbRegion]) *ISMConn {
+	c := &ISMConn{
+		Buffer:  ISMBuffer{e.Region.Token(), e.Index, e.Size},
+		GroupID: g.id,
+		group:   g, element: e, own: e.Region.Element(e.Index),
+	}
+	c.stream = newStream(c, c.own.Slot, c.own.Data)
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	c.FirstContact = !g.contacted
+	return c
+}
+
+// Complete connects the reservation to the peer's ring. It fails only if the
+// peer has named a ring that it did not register. In particular it succeeds
+// when the peer has already written, closed and gone.
+func (c *ISMConn) Complete(theirs ISMBuffer) error {
+	g := c.group
+	attachment, err := g.peer.AttachDMB(theirs.Token, theirs.Index)
+	if err == nil && attachment.Size() != theirs.Size {
+		err = fmt.Errorf("the peer's ring has %d bytes, not %d", attachment.Size(), theirs.Size)
+		attachment.Detach()
+	}
+	if err != nil {
+		return &DeclineError{clc.DiagMem, err}
+	}
+	c.peerToken, c.theirs = theirs.Token, attachment
+	c.stream.peerSize = uint32(theirs.Size - cdc.SlotLen)
+	return nil
+}
+
+// Stream ends the handshake of a complete connection and returns its stream.
+func (c *ISMConn) Stream() *Stream {
+	g := c.group
+	g.mu.Lock()
+	g.contacted = true
+	g.conns.Put(alertToken(c.own.Signal), c)
+	g.mu.Unlock()
+	if g.ctx.Err() != nil {
+		c.lose()
+	}
+	return c.stream
+}
+
+// Cancel gives up a reservation that the peer will not write.
+func (c *ISMConn) Cancel() {
+	c.group.pool.Put(c.element)
+	c.Abandon()
+}
+
+// Abandon gives up a reservation that the peer may yet write. A mapping cannot
+// be revoked, so the ring is not used again while the group lasts.
+func (c *ISMConn) Abandon() {
+	if c.theirs != nil {
+		c.theirs.Detach()
+	}
+	c.group.leave()
+}
+
+// OutOfSync ends the link group, because the client does not know it.
+func (c *ISMConn) OutOfSync() { c.group.terminate() }
+
+func (c *ISMConn) room() int { return ismChunk }
+
+func (c *ISMConn) write(offset uint32, p []byte) error {
+	return c.theirs.MoveData(false, cdc.SlotLen+int(offset), p)
+}
+
+func (c *ISMConn) produced(producer cdc.Cursor) error {
+	binary.NativeEndian.PutUint64(c.producerWord[:], uint64(cdc.MakeWord(producer, 0)))
+	return c.theirs.MoveData(true, cdc.ProducerOffset, c.producerWord[:])
+}
+
+// consumed leaves in the note what the peer needs to know if we are killed.
+func (c *ISMConn) consumed(consumer cdc.Cursor, dirty bool) {
+	var flags cdc.Flags
+	if dirty {
+		flags = cdc.AbnormalClose
+	}
+	c.own.SetNote(cdc.MakeWord(consumer, flags))
+}
+
+func (c *ISMConn) report(consumer cdc.Cursor, flags cdc.Flags) {
+	binary.NativeEndian.PutUint64(c.consumerWord[:], uint64(cdc.MakeWord(consumer, flags)))
+	// It fails only if the DMB is revoked, and then a DMB event resets the stream.
+	_ = c.theirs.MoveData(true, cdc.ConsumerOffset, c.consumerWord[:])
+}
+
+func (c *ISMConn) arm()                 { c.own.Arm() }
+func (c *ISMConn) poller() *spin.Poller { return c.group.poller }
+
+// flush has nothing to wait for: what was written is in the peer's ring.
+func (c *ISMConn) flush() error {
+	if !c.stream.settle() {
+		c.group.mu.Lock()
+		defer c.group.mu.Unlock()
+		c.group.closing = append(c.group.closing, c)
+	}
+	return nil
+}
+
+func (c *ISMConn) release() {
+	c.group.mu.Lock()
+	c.group.conns.Delete(alertToken(c.own.Signal))
+	c.group.mu.Unlock()
+	c.Cancel()
+}
+
+// whileLive runs f unless the connection has been released, and holds that off.
+func (c *ISMConn) whileLive(f func()) {
+	c.stream.ctl.mu.Lock()
+	defer c.stream.ctl.mu.Unlock()
+	if !c.stream.ctl.released {
+		f()
+	}
+}
+
+func (c *ISMConn) awaitFinal() {
+	c.whileLive(c.arm)
+	c.stream.settle()
+}
+
+// lose tells the stream that its group has ended. As with TCP, a process that
+// exits closes its connections: with a reset if it left data unread.
+func (c *ISMConn) lose() {
+	readAll := false
+	c.whileLive(func() {
+		producer, note := c.theirs.Progress()
+		readAll = note == producer
+	})
+	c.stream.fail(readAll && errors.Is(context.Cause(c.group.ctx), errPeerGone))
+}
+
+// trim gives back the pages of the peer's ring if it is empty and not busy.
+// Only the writer can, since nobody else knows that no write is under way.
+func (c *ISMConn) trim() {
+	s := c.stream
+	if !s.tx.turn.TryLock() {
+		return
+	}
+	defer s.tx.turn.Unlock()
+	recent, touched := s.tx.total-c.swept, s.tx.total-c.trimmed
+	c.swept = s.tx.total
+	// A trickle of data would touch every page in time.
+	trickle := recent < uint64(s.peerSize) && touched >= rmb.MinSize
+	if touched == 0 || recent > 0 && !trickle {
+		return
+	}
+	c.whileLive(func() {
+		producer, note := c.theirs.Progress()
+		if s.ctl.closer.Flags()&cdc.Final == 0 && note.Cursor() == producer.Cursor() {
+			c.theirs.Trim()
+			c.trimmed = s.tx.total
+		}
+	})
+}
