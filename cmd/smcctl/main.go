@@ -17,7 +17,7 @@ import (
 
 // commands returns the verbs.
 func commands() []*cobra.Command {
-	return []*cobra.Command{tcpOptionCommand()}
+	return []*cobra.Command{pnetCommand(), tcpOptionCommand()}
 }
 
 const (

@@ -1,0 +1,158 @@
+package main
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/spf13/cobra"
+
+	"github.com/smcnet/smcnet/pnet"
+)
+
+// pnetOptions are the flags that the verbs of "smcctl pnet" share.
+type pnetOptions struct {
+	entry  pnet.Entry
+	asJSON bool
+}
+
+// A pnetVerb is both a subcommand and, as in smc_pnet, a flag.
+type pnetVerb struct {
+	name, argument, short string
+	aliases               []string
+	run                   func(*pnetOptions, *cobra.Command) error
+}
+
+var pnetVerbs = []pnetVerb{
+	{"add", " PNETID", "Give a PNET-ID to an interface, a device or both", nil, (*pnetOptions).add},
+	{"show", " [PNETID]", "Show the table, or the entries of one PNET-ID", []string{"list", "ls"}, (*pnetOptions).show},
+	{"delete", " PNETID", "Delete all entries of a PNET-ID", []string{"del", "rm"}, (*pnetOptions).delete},
+	{"flush", "", "Delete all entries", nil, (*pnetOptions).flush},
+}
+
+func pnetCommand() *cobra.Command {
+	var o pnetOptions
+	cmd := &cobra.Command{
+		Use:   "pnet",
+		Short: "Choose the interfaces on which SMC-R may run",
+		Long: `A PNET-ID names a physical network. SMC-R runs only on interfaces that have one,
+and interfaces with the same one can stand in for each other. It is 1 to 16
+letters or digits, and is never sent to a peer.
+
+The table belongs to the network namespace and lasts until the machine restarts.
+Running programs follow it. Where the kernel has SMC, it is the kernel's own.
+Changes need CAP_NET_ADMIN; without that, set SMC_PNET=eth0=NET1 for a program.`,
+		Example: `  sudo smcctl pnet add NET1 -I eth0
+  smcctl pnet show --json
+  sudo smcctl pnet -a NET1 -I eth0 -D mlx5_0 -P 1    as with smc_pnet`,
+		Args: cobra.MaximumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			for _, v := range pnetVerbs {
+				if chosen, _ := cmd.Flags().GetBool(v.name); chosen {
+					return o.run(v, cmd, args)
+				}
+			}
+			if len(args) > 0 {
+				return usageError(fmt.Errorf("%q is not one of add, show, delete and flush", args[0]))
+			}
+			return o.run(pnetVerbs[1], cmd, nil)
+		},
+	}
+	flags := cmd.PersistentFlags()
+	flags.StringVarP(&o.entry.Interface, "interface", "I", "", "add: the network interface's `name`")
+	flags.StringVarP(&o.entry.Device, "ibdevice", "D", "", "add: the RoCE or ISM device's `name`")
+	flags.Uint8VarP(&o.entry.Port, "ibport", "P", 0, "add: the RoCE device's `port`, 1 or 2 (default 1)")
+	flags.BoolVar(&o.asJSON, "json", false, "print JSON; after a change, the whole table")
+	for _, v := range pnetVerbs {
+		cmd.Flags().BoolP(v.name, v.name[:1], false, "the same as the verb "+v.name)
+		cmd.AddCommand(&cobra.Command{
+			Use: v.name + v.argument, Short: v.short, Aliases: v.aliases, Args: cobra.MaximumNArgs(1),
+			RunE: func(cmd *cobra.Command, args []string) error { return o.run(v, cmd, args) },
+		})
+	}
+	cmd.MarkFlagsMutuallyExclusive("add", "show", "delete", "flush")
+	return cmd
+}
+
+func (o *pnetOptions) run(v pnetVerb, cmd *cobra.Command, args []string) (err error) {
+	switch {
+	case v.name != "add" && o.entry != pnet.Entry{}:
+		err = fmt.Errorf("-I, -D and -P go only with add, not with %s", v.name)
+	case v.argument == "" && len(args) > 0:
+		err = errors.New("flush takes no PNET-ID: use delete for one")
+	case v.argument == " PNETID" && len(args) == 0:
+		err = fmt.Errorf("%s needs a PNET-ID, such as NET1", v.name)
+	case len(args) > 0:
+		o.entry.ID, err = pnet.ParseID(args[0])
+	}
+	if err != nil {
+		return usageError(err)
+	}
+	if err := v.run(o, cmd); err != nil || v.name == "show" || !o.asJSON {
+		return err
+	}
+	o.entry.ID = ""
+	return o.show(cmd)
+}
+
+func (o *pnetOptions) add(cmd *cobra.Command) error {
+	if o.entry.Interface == "" && o.entry.Device == "" {
+		return usageError(fmt.Errorf("add needs an interface or a device, as in: smcctl pnet add %s -I eth0", o.entry.ID))
+	}
+	if o.entry.Port == 0 && cmd.Flags().Changed("ibport") {
+		return usageError(errors.New("port 0 is neither 1 nor 2"))
+	}
+	e, err := o.entry.Check()
+	if err != nil {
+		return usageError(err)
+	}
+	if err := pnet.Add(e); err != nil {
+		return err
+	}
+	host, err := pnet.Read(nil)
+	if err == nil && e.Interface != "" && !slices.ContainsFunc(host.Interfaces, func(in *pnet.Interface) bool { return in.HasName(e.Interface) }) {
+		fmt.Fprintf(cmd.ErrOrStderr(), "smcctl: there is no interface %q yet; the entry will apply when there is\n", e.Interface)
+	}
+	return nil
+}
+
+func (o *pnetOptions) delete(*cobra.Command) error { return pnet.Delete(o.entry.ID) }
+
+func (o *pnetOptions) flush(*cobra.Command) error { return pnet.Flush() }
+
+func (o *pnetOptions) show(cmd *cobra.Command) error {
+	entries, err := pnet.List()
+	if err != nil {
+		return err
+	}
+	if id := o.entry.ID; id != "" {
+		if entries = slices.DeleteFunc(entries, func(e pnet.Entry) bool { return e.ID != id }); len(entries) == 0 {
+			return fmt.Errorf("%s %w", id, pnet.ErrNotFound)
+		}
+	}
+	if o.asJSON {
+		return json.NewEncoder(cmd.OutOrStdout()).Encode(append([]pnet.Entry{}, entries...))
+	}
+	return printPNETs(cmd.OutOrStdout(), entries)
+}
+
+func printPNETs(out io.Writer, entries []pnet.Entry) error {
+	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(w, "PNET-ID\tINTERFACE\tDEVICE\tPORT")
+	// Linux allows control characters in names, which must not reach a terminal.
+	cell := func(name string) string { return cmp.Or(strings.Trim(strconv.Quote(name), `"`), "-") }
+	for _, e := range entries {
+		port := "-"
+		if e.Port != 0 {
+			port = strconv.Itoa(int(e.Port))
+		}
+		fmt.Fprintf(w, "%s\t%s\t%s\t%s\n", e.ID, cell(e.Interface), cell(e.Device), port)
+	}
+	return w.Flush()
+}
