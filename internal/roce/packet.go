@@ -18,6 +18,8 @@ const (
 	bthLen  = 12
 	rethLen = 16
 	aethLen = 4
+	dethLen = 8
+	immLen  = 4
 	icrcLen = 4
 
 	maxHeaderLen = bthLen + rethLen
@@ -44,6 +46,15 @@ const (
 	ReadOnly    Opcode = 0x10
 	Acknowledge Opcode = 0x11
 )
+
+// The opcodes of the unreliable datagram service.
+const (
+	DatagramOnly      Opcode = 0x64
+	DatagramImmediate Opcode = 0x65
+)
+
+// Datagram reports whether o is an unreliable datagram.
+func (o Opcode) Datagram() bool { return o == DatagramOnly || o == DatagramImmediate }
 
 // Reliable reports whether o belongs to the reliable connection service.
 func (o Opcode) Reliable() bool { return o < 0x20 }
@@ -74,6 +85,10 @@ func (o Opcode) headerLen() int {
 		return bthLen + rethLen
 	case o.hasAETH():
 		return bthLen + aethLen
+	case o == DatagramOnly:
+		return bthLen + dethLen
+	case o == DatagramImmediate:
+		return bthLen + dethLen + immLen
 	}
 	return bthLen
 }
@@ -146,6 +161,14 @@ type Packet struct {
 	Syndrome Syndrome
 	MSN      uint32
 
+	// The DETH of a datagram, and the ImmDt that may follow it.
+	QKey      rdma.QKey
+	SourceQP  rdma.QPN
+	Immediate uint32
+
+	// TOS is for the IP header of a packet to be sent. Parse leaves it 0.
+	TOS uint8
+
 	// Payload starts with the extension headers if the opcode is not one of ours.
 	Payload []byte
 }
@@ -193,8 +216,30 @@ func (p *Packet) Parse(b []byte) error {
 		p.Addr, p.RKey, p.Length = be.Uint64(ext), rdma.RKey(be.Uint32(ext[8:])), be.Uint32(ext[12:])
 	case op.hasAETH():
 		p.Syndrome, p.MSN = Syndrome(ext[0]), be.Uint32(ext)&mask24
+	case op.Datagram():
+		p.parseDETH(ext)
+		if op == DatagramImmediate {
+			p.Immediate = be.Uint32(ext[dethLen:])
+		}
 	}
 	return nil
+}
+
+func (p *Packet) parseDETH(b []byte) {
+	be := binary.BigEndian
+	p.QKey, p.SourceQP = rdma.QKey(be.Uint32(b)), rdma.QPN(be.Uint32(b[4:])&mask24)
+}
+
+// ParseDatagramQuote decodes a datagram as an ICMP error quotes it. The payload
+// is all that follows the headers, so it may end early or include the ICRC.
+func ParseDatagramQuote(b []byte) (p Packet, ok bool) {
+	p.Opcode, p.DestQP, p.PSN, ok = ParseQuote(b)
+	if !ok || p.Opcode != DatagramOnly || len(b) < bthLen+dethLen {
+		return Packet{}, false
+	}
+	p.parseDETH(b[bthLen:])
+	p.Payload = b[bthLen+dethLen : min(len(b), maxPacketLen)]
+	return p, true
 }
 
 // ParseQuote decodes the start of a packet as an ICMP error quotes it. It
@@ -233,6 +278,12 @@ func (p *Packet) AppendHeader(b []byte) []byte {
 		b = be.AppendUint32(b, p.Length)
 	case p.Opcode.hasAETH():
 		b = be.AppendUint32(b, uint32(p.Syndrome)<<24|p.MSN&mask24)
+	case p.Opcode.Datagram():
+		b = be.AppendUint32(b, uint32(p.QKey))
+		b = be.AppendUint32(b, uint32(p.SourceQP)&mask24)
+		if p.Opcode == DatagramImmediate {
+			b = be.AppendUint32(b, p.Immediate)
+		}
 	}
 	return b
 }

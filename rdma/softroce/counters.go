@@ -21,7 +21,8 @@ type Counters struct {
 	BadQP         uint64 // no such queue pair, or it is not connected or has failed
 	BadSource     uint64 // not from the queue pair's peer
 	BadOpcode     uint64 // unsupported, or out of place in a message
-	BadAccess     uint64 // wrong rkey, range or right
+	BadAccess     uint64 // wrong rkey, range, right or Q_Key
+	QueueFull     uint64 // an unreliable datagram whose reader is behind
 	Duplicates    uint64 // a request whose PSN is behind
 	OutOfSequence uint64 // a request or READ response whose PSN is ahead
 	StaleResponse uint64 // a response to nothing that is outstanding

@@ -1,6 +1,7 @@
 // Package softroce is a RoCEv2 device in software. It puts real RoCE packets on
 // a UDP socket, needs no privilege, and talks to itself, to Linux's rxe and to
-// anything else that speaks the reliable connection service.
+// anything else that speaks the reliable connection service. It also has
+// unreliable datagrams, and with them QP 1 for packages mad and cm.
 //
 // The transport (requester.go, responder.go) is a state machine that is handed
 // packets and the time. Whoever has something for it runs it: a caller of
@@ -48,7 +49,7 @@ func unicast(a netip.Addr) bool {
 	return a.IsGlobalUnicast() || a.IsLoopback() || a.IsLinkLocalUnicast()
 }
 
-// A Device is a software RoCE port. It implements [rdma.Device].
+// A Device is a software RoCE port. It implements [rdma.ManagedDevice].
 type Device struct {
 	wire  roce.Wire      // immutable
 	local netip.AddrPort // immutable
@@ -67,6 +68,7 @@ type Device struct {
 	port        rdma.Port
 	portChanged chan struct{}
 	qps         map[rdma.QPN]*queuePair
+	uds         map[rdma.QPN]*datagramQP
 	regions     map[rdma.RKey]*region
 	cqs         map[*completionQueue]struct{}
 	completed   []*completionQueue // those with staged completions
@@ -75,7 +77,7 @@ type Device struct {
 	counters    Counters
 }
 
-var _ rdma.Device = (*Device)(nil)
+var _ rdma.ManagedDevice = (*Device)(nil)
 
 // Open starts a device on UDP port 4791 of the address, or if that is taken on
 // the first free port from 14793 to 14855. Its port starts up. It needs Linux.
@@ -121,6 +123,7 @@ func start(cfg Config, wire roce.Wire) *Device {
 		},
 		portChanged: make(chan struct{}),
 		qps:         make(map[rdma.QPN]*queuePair),
+		uds:         make(map[rdma.QPN]*datagramQP),
 		regions:     make(map[rdma.RKey]*region),
 		cqs:         make(map[*completionQueue]struct{}),
 	}
@@ -183,6 +186,9 @@ func (d *Device) Close() (err error) {
 		for _, r := range d.regions {
 			r.close()
 		}
+		for _, u := range d.uds {
+			u.close()
+		}
 		d.wire.Flush()
 		d.collectWireStats()
 		d.closed, d.port.Up = true, false
@@ -194,6 +200,21 @@ func (d *Device) Close() (err error) {
 		<-d.served
 	})
 	return err
+}
+
+// reaches reports whether the device can send to a GID.
+func (d *Device) reaches(g rdma.GID) bool {
+	return unicast(g.Addr()) && g.Addr().Is4() == d.local.Addr().Is4()
+}
+
+// emit queues the packet in d.out.
+func (d *Device) emit(dst netip.AddrPort) {
+	if !d.port.Up {
+		d.counters.PortDown++
+		return
+	}
+	d.counters.PacketsSent++
+	d.wire.Queue(dst, &d.out)
 }
 
 // unlock sends the queued packets, publishes completions and releases mu.

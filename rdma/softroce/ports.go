@@ -25,6 +25,9 @@ func slotPort(slot int) uint16 {
 	return uint16(slotBase + slot)
 }
 
+// sparePort reports whether port belongs to a slot other than 0.
+func sparePort(port uint16) bool { return slotBase < port && port < slotBase+slots }
+
 // portOfQPN returns the UDP port of a queue pair that is not foreign.
 func portOfQPN(n rdma.QPN) uint16 { return slotPort(int(n >> slotShift)) }
 

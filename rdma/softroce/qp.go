@@ -26,11 +26,16 @@ type queuePair struct {
 	peer      netip.AddrPort
 	peerQPN   rdma.QPN
 	mtu       int
+	first     rdma.PSN // of our first packet
+	tos       uint8
+	stats     rdma.QPStats
 	req       requester
 	resp      responder
 	watched   bool // it is in dev.timers.watched
 	touched   bool // it is in dev.rx.touched
 }
+
+var _ rdma.ManagedQP = (*queuePair)(nil)
 
 func (pd *domain) CreateQP(cfg rdma.QPConfig) (rdma.QP, error) {
 	d := pd.dev
@@ -51,27 +56,38 @@ func (pd *domain) CreateQP(cfg rdma.QPConfig) (rdma.QP, error) {
 
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	const maxQPs = 1 << (slotShift - 2) // keeps a free number quick to find
-	switch {
-	case d.closed || pd.closed || cq.closed.Load():
+	if d.closed || pd.closed || cq.closed.Load() {
 		return nil, rdma.ErrClosed
-	case len(d.qps) >= maxQPs:
-		return nil, fmt.Errorf("%w: already %d queue pairs", rdma.ErrDevice, maxQPs)
 	}
-	q := &queuePair{dev: d, pd: pd, cq: cq, psn: rdma.PSN(random()) & rdma.MaxPSN, foreign: cfg.Foreign}
-	for q.qpn == 0 || d.qps[q.qpn] != nil {
-		q.qpn = randomQPN(d.local.Port())
+	qpn, err := d.freeQPN()
+	if err != nil {
+		return nil, err
 	}
+	q := &queuePair{dev: d, pd: pd, cq: cq, qpn: qpn, psn: rdma.PSN(random()) & rdma.MaxPSN, foreign: cfg.Foreign}
 	q.req = newRequester(q, cfg.SendDepth)
 	q.resp = newResponder(q, cfg.RecvDepth)
 	d.qps[q.qpn] = q
 	return q, nil
 }
 
+func (d *Device) freeQPN() (rdma.QPN, error) {
+	const maxQPs = 1 << (slotShift - 2) // keeps a free number quick to find
+	if len(d.qps)+len(d.uds) >= maxQPs {
+		return 0, fmt.Errorf("%w: already %d queue pairs", rdma.ErrDevice, maxQPs)
+	}
+	for {
+		if n := randomQPN(d.local.Port()); d.qps[n] == nil && d.uds[n] == nil {
+			return n, nil
+		}
+	}
+}
+
 func (q *queuePair) QPN() rdma.QPN { return q.qpn }
 func (q *queuePair) PSN() rdma.PSN { return q.psn }
 
-func (q *queuePair) Connect(p rdma.Path) error {
+func (q *queuePair) Connect(p rdma.Path) error { return q.ConnectFrom(p, q.psn, 0) }
+
+func (q *queuePair) ConnectFrom(p rdma.Path, first rdma.PSN, tos uint8) error {
 	d := q.dev
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -81,11 +97,11 @@ func (q *queuePair) Connect(p rdma.Path) error {
 		return q.err
 	case q.connected:
 		return fmt.Errorf("%w: queue pair is already connected", rdma.ErrInvalid)
-	case !unicast(addr) || addr.Is4() != d.local.Addr().Is4():
+	case !d.reaches(p.GID):
 		return fmt.Errorf("%w: GID %v cannot be reached from %v", rdma.ErrInvalid, p.GID, d.port.GID)
 	case !p.MTU.Valid() || p.MTU > d.port.MTU:
 		return fmt.Errorf("%w: path MTU %v on a port with MTU %v", rdma.ErrInvalid, p.MTU, d.port.MTU)
-	case p.QPN < 2 || p.QPN > rdma.MaxQPN || p.PSN > rdma.MaxPSN || p.Timeout < 0:
+	case p.QPN < 2 || p.QPN > rdma.MaxQPN || max(p.PSN, first) > rdma.MaxPSN || p.Timeout < 0:
 		return fmt.Errorf("%w: QP number %#x, PSN %#x, timeout %v", rdma.ErrInvalid, p.QPN, p.PSN, p.Timeout)
 	}
 	port := uint16(roce.Port)
@@ -93,6 +109,7 @@ func (q *queuePair) Connect(p rdma.Path) error {
 		port = portOfQPN(p.QPN)
 	}
 	q.connected, q.peer, q.peerQPN, q.mtu = true, netip.AddrPortFrom(addr, port), p.QPN, p.MTU.Bytes()
+	q.first, q.tos = first, tos
 	q.req.patience = p.Timeout
 	q.resp.expected = p.PSN
 	return nil
@@ -128,6 +145,14 @@ func (q *queuePair) Err() error {
 	q.dev.mu.Lock()
 	defer q.dev.mu.Unlock()
 	return q.err
+}
+
+func (q *queuePair) Fail(cause error) {
+	q.dev.mu.Lock()
+	defer q.dev.unlock()
+	if q.err == nil {
+		q.fail(orFlushed(cause))
+	}
 }
 
 func (q *queuePair) Close() error {
@@ -194,14 +219,9 @@ func (q *queuePair) expire(cutoff, now instant) {
 // emit queues a packet for the peer.
 func (q *queuePair) emit(p *roce.Packet) {
 	d := q.dev
-	if !d.port.Up {
-		d.counters.PortDown++
-		return
-	}
-	d.counters.PacketsSent++
 	d.out = *p
-	d.out.DestQP = q.peerQPN
-	d.wire.Queue(q.peer, &d.out)
+	d.out.DestQP, d.out.TOS = q.peerQPN, q.tos
+	d.emit(q.peer)
 }
 
 func (q *queuePair) complete(id uint64, op rdma.Op, n int, err error) {

@@ -96,7 +96,9 @@ func (d *Device) receive(polled *completionQueue) (more bool) {
 // decode adds the packets of a datagram to rx.arrivals.
 func (rx *receiver) decode(g *roce.Datagram, local netip.AddrPort) {
 	if g.Refused {
-		if op, dest, psn, ok := roce.ParseQuote(g.Data); ok {
+		if quote, ok := roce.ParseDatagramQuote(g.Data); ok {
+			rx.arrivals = append(rx.arrivals, arrival{Packet: quote, peer: g.Peer, refused: true})
+		} else if op, dest, psn, ok := roce.ParseQuote(g.Data); ok {
 			quote := roce.Packet{Opcode: op, DestQP: dest, PSN: psn}
 			rx.arrivals = append(rx.arrivals, arrival{Packet: quote, peer: g.Peer, refused: true})
 		}
@@ -119,7 +121,8 @@ func (rx *receiver) decode(g *roce.Datagram, local netip.AddrPort) {
 	}
 }
 
-// admit returns the queue pair that a packet is for, or counts why it is dropped.
+// admit returns the reliable queue pair that a packet is for. Otherwise it
+// delivers the packet as a datagram, or counts why it is dropped.
 func (d *Device) admit(a *arrival) *queuePair {
 	c := &d.counters
 	c.PacketsReceived++
@@ -132,6 +135,8 @@ func (d *Device) admit(a *arrival) *queuePair {
 		c.BadHeader++
 	case a.err != nil:
 		c.BadICRC++
+	case a.Opcode.Datagram():
+		d.admitDatagram(a)
 	case !a.Opcode.Reliable():
 		c.BadOpcode++
 	case q == nil || !q.connected:
@@ -149,6 +154,10 @@ func (d *Device) admit(a *arrival) *queuePair {
 // refused handles an ICMP "port unreachable". It is believed only if it quotes
 // a request that is outstanding, which a stranger cannot guess.
 func (d *Device) refused(a *arrival, now instant) {
+	if a.Opcode.Datagram() {
+		d.refusedDatagram(a)
+		return
+	}
 	if a.Opcode.Response() {
 		return
 	}

@@ -15,6 +15,7 @@ func (r *requester) handle(p *roce.Packet, now instant) {
 	c := &r.qp.dev.counters
 	s, ok := r.outstanding(p.PSN)
 	switch {
+	case r.probeAnswered(p):
 	case !ok:
 		c.StaleResponse++
 	case p.Opcode != roce.Acknowledge:
@@ -186,6 +187,7 @@ func (r *requester) expire(now instant) {
 	if r.timeouts == 1 && r.next > r.acked && !r.reading() {
 		if w := r.seek(r.next - 1); !w.data.revoked() {
 			c.Retransmissions++
+			r.qp.stats.Retransmissions++
 			r.send(w, r.next-1, true)
 			r.asked = r.next
 			r.deadline = r.overdue(now)

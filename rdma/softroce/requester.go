@@ -58,13 +58,14 @@ type requester struct {
 	rnrs      int     // since the last progress
 	rewoundTo seq     // where the last NAK made us go back to, and when
 	rewoundAt instant
+	probedAt  seq // the packet that follows an unanswered probe, or -1
 }
 
 func newRequester(q *queuePair, depth int) requester {
-	return requester{qp: q, queue: newRing[request](depth), window: newWindow(), deadline: never, rewoundTo: -1}
+	return requester{qp: q, queue: newRing[request](depth), window: newWindow(), deadline: never, rewoundTo: -1, probedAt: -1}
 }
 
-func (r *requester) psn(s seq) rdma.PSN { return r.qp.psn.Add(int(s & seq(rdma.MaxPSN))) }
+func (r *requester) psn(s seq) rdma.PSN { return r.qp.first.Add(int(s & seq(rdma.MaxPSN))) }
 
 // outstanding returns the packet that psn names, if it awaits an answer.
 func (r *requester) outstanding(psn rdma.PSN) (seq, bool) {
@@ -145,6 +146,7 @@ func (r *requester) transmit(now instant) (sent bool) {
 		}
 		if s < r.high {
 			r.qp.dev.counters.Retransmissions++
+			r.qp.stats.Retransmissions++
 		}
 		ask := true
 		if w.op == rdma.OpRead {

@@ -71,6 +71,10 @@ func (r *responder) handle(p *roce.Packet, now instant) {
 	switch ahead := p.PSN.Sub(r.expected); {
 	case ahead == 0:
 		r.execute(p, now)
+	case ahead >= probeLead:
+		// The ACK at the end of this batch must not replace the answer to a probe.
+		c.OutOfSequence++
+		r.send(roce.NAKSequence, r.expected)
 	case ahead > 0:
 		c.OutOfSequence++
 		// One NAK serves a whole gap. But if the PSNs have stopped rising, the
@@ -81,6 +85,7 @@ func (r *responder) handle(p *roce.Packet, now instant) {
 		r.inGap, r.strayed = true, p.PSN
 	case p.Opcode == roce.ReadRequest:
 		c.Duplicates++
+		r.qp.stats.Duplicates++
 		// A stray copy may outlive its region, which is no fault of the peer.
 		if src, ok := r.qp.pd.remote(p.RKey, p.Addr, p.Length, rdma.RemoteRead); !ok {
 			c.BadAccess++
@@ -90,6 +95,7 @@ func (r *responder) handle(p *roce.Packet, now instant) {
 		}
 	default:
 		c.Duplicates++
+		r.qp.stats.Duplicates++
 		r.verdict = max(r.verdict, roce.ACK)
 	}
 }

@@ -30,13 +30,15 @@ type sendBatch struct {
 	iovecs []unix.Iovec
 	run    int // where the bytes of arena that are in no iovec yet begin
 
-	n        int // finished datagrams
-	msgs     [sendDatagrams]mmsghdr
-	names    [sendDatagrams]sockaddr
-	controls [sendDatagrams]control
+	n         int // finished datagrams
+	msgs      [sendDatagrams]mmsghdr
+	names     [sendDatagrams]sockaddr
+	controls  [sendDatagrams]sendControl
+	segmented [sendDatagrams]bool
 
 	// The datagram being built.
 	dst     netip.AddrPort
+	tos     uint8
 	packets int
 	segment int // the length of its first packet
 	length  int
@@ -48,16 +50,13 @@ func (b *sendBatch) init() {
 	b.iovecs = make([]unix.Iovec, 0, maxIovecs)
 	for i := range b.msgs {
 		b.msgs[i].Name, b.msgs[i].Namelen = &b.names[i][0], uint32(len(b.names[i]))
-		c := &b.controls[i]
-		c.Level, c.Type = unix.SOL_UDP, unix.UDP_SEGMENT
-		c.SetLen(unix.CmsgLen(2))
-		b.msgs[i].Control = c.pointer()
+		b.msgs[i].Control = b.controls[i].pointer()
 	}
 }
 
 func (s *socket) Queue(dst netip.AddrPort, p *roce.Packet) {
 	b, n := &s.tx, p.Len()
-	if !b.joins(dst, n) {
+	if !b.joins(dst, n) || p.TOS != b.tos {
 		b.finish()
 	}
 	// Neither slice may grow, for the messages point into them.
@@ -65,7 +64,7 @@ func (s *socket) Queue(dst netip.AddrPort, p *roce.Packet) {
 		s.Flush()
 	}
 	if b.packets == 0 {
-		b.dst, b.segment, b.length, b.first = dst, n, 0, len(b.iovecs)
+		b.dst, b.tos, b.segment, b.length, b.first = dst, p.TOS, n, 0, len(b.iovecs)
 	}
 	e := roce.Envelope{Src: s.local, Dst: dst, ID: uint16(b.packets)}
 	b.packets++
@@ -114,11 +113,21 @@ func (b *sendBatch) finish() {
 	b.names[b.n].set(b.dst)
 	m.Iov = &b.iovecs[b.first]
 	m.SetIovlen(len(b.iovecs) - b.first)
-	m.SetControllen(0)
+	c, used := &b.controls[b.n], 0
+	b.segmented[b.n] = b.packets > 1
 	if b.packets > 1 {
-		binary.NativeEndian.PutUint16(b.controls[b.n].data[:], uint16(b.segment))
-		m.SetControllen(unix.CmsgSpace(2))
+		binary.NativeEndian.PutUint16(c.set(used, unix.SOL_UDP, unix.UDP_SEGMENT, 2), uint16(b.segment))
+		used++
 	}
+	if b.tos != 0 {
+		level, kind := int32(unix.SOL_IPV6), int32(unix.IPV6_TCLASS)
+		if b.dst.Addr().Is4() {
+			level, kind = unix.SOL_IP, unix.IP_TOS
+		}
+		binary.NativeEndian.PutUint32(c.set(used, level, kind, 4), uint32(b.tos))
+		used++
+	}
+	m.SetControllen(used * unix.CmsgSpace(4))
 	b.n++
 	b.packets = 0
 }
@@ -144,7 +153,7 @@ func (s *socket) Flush() {
 			retried = true
 			continue
 		default:
-			if msgs[0].Controllen != 0 && (errno == unix.EIO || errno == unix.EINVAL) {
+			if b.segmented[b.n-len(msgs)] && (errno == unix.EIO || errno == unix.EINVAL) {
 				b.segmenting = false // the interface or the route cannot do it
 			}
 			b.errors++

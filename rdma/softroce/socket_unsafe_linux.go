@@ -58,6 +58,21 @@ const sizeofControl = int(unsafe.Sizeof(control{}))
 
 func (c *control) pointer() *byte { return (*byte)(unsafe.Pointer(c)) }
 
+// A sendControl is room for the segment size and the type of service.
+type sendControl [2]struct {
+	unix.Cmsghdr
+	data [unix.SizeofPtr]byte // four bytes, and the padding that CmsgSpace adds
+}
+
+func (c *sendControl) pointer() *byte { return (*byte)(unsafe.Pointer(c)) }
+
+// set fills in the header of message i and returns its data.
+func (c *sendControl) set(i int, level, kind int32, size int) []byte {
+	c[i].Level, c[i].Type = level, kind
+	c[i].SetLen(unix.CmsgLen(size))
+	return c[i].data[:size]
+}
+
 // socketDrops returns how many datagrams the kernel dropped at the socket.
 func socketDrops(fd int) uint64 {
 	var info [unix.SK_MEMINFO_VARS]uint32
