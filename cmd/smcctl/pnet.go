@@ -51,7 +51,7 @@ Changes need CAP_NET_ADMIN; without that, set SMC_PNET=eth0=NET1 for a program.`
 		Example: `  sudo smcctl pnet add NET1 -I eth0
   smcctl pnet show --json
   sudo smcctl pnet -a NET1 -I eth0 -D mlx5_0 -P 1    as with smc_pnet`,
-		Args: cobra.MaximumNArgs(1),
+		Args: oneID,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			for _, v := range pnetVerbs {
 				if chosen, _ := cmd.Flags().GetBool(v.name); chosen {
@@ -72,12 +72,19 @@ Changes need CAP_NET_ADMIN; without that, set SMC_PNET=eth0=NET1 for a program.`
 	for _, v := range pnetVerbs {
 		cmd.Flags().BoolP(v.name, v.name[:1], false, "the same as the verb "+v.name)
 		cmd.AddCommand(&cobra.Command{
-			Use: v.name + v.argument, Short: v.short, Aliases: v.aliases, Args: cobra.MaximumNArgs(1),
+			Use: v.name + v.argument, Short: v.short, Aliases: v.aliases, Args: oneID,
 			RunE: func(cmd *cobra.Command, args []string) error { return o.run(v, cmd, args) },
 		})
 	}
 	cmd.MarkFlagsMutuallyExclusive("add", "show", "delete", "flush")
 	return cmd
+}
+
+func oneID(_ *cobra.Command, args []string) error {
+	if len(args) > 1 {
+		return fmt.Errorf("%q is one argument too many: an interface goes after -I, as in: smcctl pnet add NET1 -I eth0", args[1])
+	}
+	return nil
 }
 
 func (o *pnetOptions) run(v pnetVerb, cmd *cobra.Command, args []string) (err error) {
