@@ -29,10 +29,16 @@ func (r Role) String() string {
 // the peer.
 type DeclineError struct {
 	Diagnosis clc.Diagnosis
-	Err       error
+	Err       error // the detail, or nil
 }
 
-func (e *DeclineError) Error() string { return fmt.Sprintf("%v: %v", e.Diagnosis, e.Err) }
+func (e *DeclineError) Error() string {
+	if e.Err == nil {
+		return e.Diagnosis.Explain()
+	}
+	return fmt.Sprintf("%s (%v)", e.Diagnosis.Explain(), e.Err)
+}
+
 func (e *DeclineError) Unwrap() error { return e.Err }
 
 // A table holds the connections of a link group by their alert tokens.

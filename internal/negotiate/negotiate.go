@@ -1,0 +1,115 @@
+// Package negotiate runs the CLC handshake on any connection: the TCP
+// connection itself, or a side channel.
+//
+// A handshake ends in one of three ways. It gives a stream; it falls back, and
+// the connection is then clean for TCP; or it breaks, and the connection must
+// be reset. Everything that can fail comes before the Accept or the Confirm, so
+// a handshake that has succeeded for the client also succeeds for the server.
+package negotiate
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/smcnet/smcnet/clc"
+	"github.com/smcnet/smcnet/linkgroup"
+)
+
+const (
+	serverLimit  = 6 * time.Second // for each of the client's messages, as in Linux
+	clientLimit  = 4 * time.Second // for the whole handshake, so that the client gives up first
+	prepareLimit = 2 * time.Second // for reserving a buffer, which leaves time to decline
+
+	release = 1 // v2.1
+)
+
+// An Identity is what a stack says about itself.
+type Identity struct {
+	PeerID   clc.PeerID
+	HostName clc.HostName
+	UEIDs    []clc.EID
+	SEID     clc.EID // zero if it is not to be offered
+}
+
+// A Handshake is one end's position for one connection.
+type Handshake struct {
+	Identity
+	// Variants are the types that can reach this peer, the best first.
+	Variants []Variant
+	// Lacking says why others cannot. It is the reason if none is left.
+	Lacking error
+	// Marker goes into the Proposal's vendor field.
+	Marker [8]byte
+	// Foreign says that the peer asked by the TCP option, and may be a kernel.
+	Foreign bool
+	// Answering, if set, is called before the server's Accept or Decline. From
+	// then on the client may be done once it has sent more than n bytes.
+	Answering func(n int64)
+}
+
+// A Variant is one SMC type, bound to a device.
+type Variant interface {
+	kind() clc.Types
+	// propose adds the variant to a Proposal.
+	propose(*Identity, *clc.Proposal)
+	// offer reserves the server's buffer and describes it. It is called only
+	// if the Proposal has the variant's type.
+	offer(context.Context, *Identity, *clc.Proposal) (*clc.Accept, reservation, error)
+	// join reserves the client's buffer and describes it in the Confirm, which
+	// already repeats the Accept's choices.
+	join(context.Context, *clc.Accept, *clc.Confirm) (reservation, error)
+}
+
+// A reservation is a connection during its handshake. It ends with one call of
+// Stream, Cancel or Abandon.
+type reservation interface {
+	// complete gives the server's reservation the client's buffer.
+	complete(*clc.Confirm) error
+	Stream() *linkgroup.Stream
+	Cancel()  // the peer will not write
+	Abandon() // it may
+	OutOfSync()
+}
+
+// A Result is the end of a handshake that did not break.
+type Result struct {
+	Stream *linkgroup.Stream // nil for a fallback
+	// Fallback is a [*linkgroup.DeclineError] or a [*PeerDeclinedError].
+	Fallback error
+
+	Type         clc.Types
+	FirstContact bool
+}
+
+// A PeerDeclinedError says that the peer sent a Decline.
+type PeerDeclinedError struct{ Diagnosis clc.Diagnosis }
+
+func (e *PeerDeclinedError) Error() string { return "the peer declined: " + e.Diagnosis.Explain() }
+
+// decline returns err with a diagnosis: its own, or else d.
+func decline(d clc.Diagnosis, err error) *linkgroup.DeclineError {
+	if own, ok := errors.AsType[*linkgroup.DeclineError](err); ok {
+		return own
+	}
+	return &linkgroup.DeclineError{Diagnosis: d, Err: err}
+}
+
+// sharedUEID returns the first of the client's user EIDs that we have too.
+func (id *Identity) sharedUEID(p *clc.Proposal) (clc.EID, error) {
+	for _, eid := range p.UEIDs {
+		if slices.Contains(id.UEIDs, eid) {
+			return eid, nil
+		}
+	}
+	return clc.EID{}, decline(clc.DiagNoUEID, nil)
+}
+
+func (id *Identity) contact(release uint8, features clc.Features) clc.Contact {
+	c := clc.Contact{OS: clc.Linux, Release: release, HostName: id.HostName}
+	if release > 0 {
+		c.Features = features & clc.EmulatedISM
+	}
+	return c
+}

@@ -1,0 +1,46 @@
+package smc
+
+import (
+	"io"
+	"runtime"
+	"sync"
+)
+
+const copyBufferLen = 64 << 10
+
+var copyBuffers = sync.Pool{New: func() any { return new([copyBufferLen]byte) }}
+
+// ReadFrom implements [io.ReaderFrom]. A fallback keeps sendfile and splice.
+func (c *Conn) ReadFrom(r io.Reader) (int64, error) {
+	defer runtime.KeepAlive(c)
+	if c.stream != nil {
+		n, err := copyPlain(c, r)
+		return n, c.opError("readfrom", "read", err)
+	}
+	if from, ok := r.(*Conn); ok && from.stream == nil {
+		defer runtime.KeepAlive(from)
+		r = from.tcp
+	}
+	return c.tcp.ReadFrom(r)
+}
+
+// WriteTo implements [io.WriterTo]. A fallback keeps splice.
+func (c *Conn) WriteTo(w io.Writer) (int64, error) {
+	defer runtime.KeepAlive(c)
+	if c.stream != nil {
+		n, err := copyPlain(w, c)
+		return n, c.opError("writeto", "write", err)
+	}
+	if to, ok := w.(*Conn); ok && to.stream == nil {
+		defer runtime.KeepAlive(to)
+		w = to.tcp
+	}
+	return c.tcp.WriteTo(w)
+}
+
+// copyPlain hides ReadFrom and WriteTo from io.CopyBuffer, which would call us again.
+func copyPlain(w io.Writer, r io.Reader) (int64, error) {
+	buf := copyBuffers.Get().(*[copyBufferLen]byte)
+	defer copyBuffers.Put(buf)
+	return io.CopyBuffer(struct{ io.Writer }{w}, struct{ io.Reader }{r}, buf[:])
+}

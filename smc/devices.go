@@ -1,0 +1,130 @@
+package smc
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"runtime"
+	"sync"
+	"time"
+
+	"github.com/smcnet/smcnet/clc"
+	"github.com/smcnet/smcnet/internal/discovery"
+	"github.com/smcnet/smcnet/internal/tcpopt"
+	"github.com/smcnet/smcnet/ism"
+	"github.com/smcnet/smcnet/linkgroup"
+	"github.com/smcnet/smcnet/rmb"
+)
+
+const (
+	groupLinger = time.Minute
+	ringSweep   = 3 * time.Second
+)
+
+var (
+	errOff      = errors.New("SMC is turned off by SMC_MODES")
+	errNotLinux = errors.New("SMC needs Linux")
+)
+
+// devices are what a stack holds of the system.
+type devices struct {
+	budget    *rmb.Budget
+	ismGroups *linkgroup.ISM
+	option    *tcpopt.Option // nil unless TCPOption is set
+
+	ism       lazy[ism.Device]
+	announcer lazy[*discovery.Client]
+}
+
+// A lazy is opened on first use. A failure is not kept, because its usual
+// cause, a lack of descriptors, passes.
+type lazy[T any] struct {
+	mu    sync.Mutex
+	value T
+	open  bool
+}
+
+func (l *lazy[T]) get(open func() (T, error)) (_ T, err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.open {
+		l.value, err = open()
+		l.open = err == nil
+	}
+	return l.value, err
+}
+
+func (l *lazy[T]) ifOpen(f func(T)) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.open {
+		f(l.value)
+	}
+}
+
+// newPeerID ends in a locally administered MAC. RFC 7609 has the port's there,
+// but that would not tell the processes of one host apart.
+func newPeerID() (id clc.PeerID) {
+	_, _ = rand.Read(id[:]) // never fails
+	id[2] = id[2]&^1 | 2
+	return id
+}
+
+// unavailable returns why the stack can offer no SMC at all.
+func (s *Stack) unavailable() error {
+	switch {
+	case runtime.GOOS != "linux":
+		return errNotLinux
+	case !s.smcd && !s.smcr:
+		return errOff
+	}
+	return nil
+}
+
+func (s *Stack) openDevices() (err error) {
+	if s.TCPOption && s.unavailable() == nil {
+		if s.option, err = tcpopt.Open(); err != nil {
+			return fmt.Errorf("SMC_TCP_OPTION: %w", err)
+		}
+	}
+	s.budget = rmb.NewBudget(s.MemoryLimit)
+	s.ismGroups = linkgroup.NewISM(linkgroup.ISMConfig{Budget: s.budget, Linger: groupLinger, Sweep: ringSweep})
+	return nil
+}
+
+func (s *Stack) ismDevice() (ism.Device, error) {
+	return s.ism.get(func() (ism.Device, error) {
+		d, err := ism.Open(s.Dir)
+		if err != nil {
+			return nil, err
+		}
+		if err := s.ismGroups.AddDevice(d); err != nil {
+			d.Close()
+			return nil, err
+		}
+		return d, nil
+	})
+}
+
+func (s *Stack) discoverer() (*discovery.Client, error) {
+	if err := s.unavailable(); err != nil {
+		return nil, err
+	}
+	return s.announcer.get(func() (*discovery.Client, error) { return discovery.NewClient(s.Dir, nil) })
+}
+
+func (s *Stack) cutLinks() {}
+
+func (s *Stack) closeDevices(ctx context.Context) (err error) {
+	s.announcer.ifOpen((*discovery.Client).Close)
+	s.ism.ifOpen(func(d ism.Device) {
+		err = s.ismGroups.RemoveDevice(d)
+		s.ismGroups.Wait()
+		d.Close()
+	})
+	if s.option != nil {
+		err = errors.Join(err, s.option.Close())
+	}
+	return err
+}

@@ -1,0 +1,87 @@
+package smc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+
+	"github.com/smcnet/smcnet/clc"
+	"github.com/smcnet/smcnet/internal/discovery"
+	"github.com/smcnet/smcnet/internal/negotiate"
+	"github.com/smcnet/smcnet/linkgroup"
+)
+
+// handshake prepares for CLC with a peer that has agreed to it: by discovery
+// or, if agreement is nil, by the TCP option alone.
+func (e *endpoint) handshake(agreement *discovery.Agreement) *negotiate.Handshake {
+	s := e.stack
+	h := &negotiate.Handshake{Identity: s.identity, Foreign: agreement == nil}
+	if agreement != nil {
+		h.Marker = agreement.Marker()
+	}
+	if s.smcd && agreement != nil && agreement.Reach != discovery.Network {
+		if device, err := s.ismDevice(); err != nil {
+			h.Lacking = &linkgroup.DeclineError{Diagnosis: clc.DiagMem, Err: err}
+		} else {
+			h.Variants = append(h.Variants, negotiate.SMCD{Groups: s.ismGroups, Device: device, UID: agreement.UID, Size: s.ReadBuffer})
+			if len(s.UEIDs) == 0 {
+				h.SEID, _ = clc.ParseEID(device.SEID()) // zero if there is none
+			}
+		}
+	}
+	return h
+}
+
+// settle records the end of a handshake, and passes its error on.
+func (e *endpoint) settle(result negotiate.Result, err error) error {
+	switch {
+	case err != nil:
+		return err
+	case result.Stream == nil:
+		e.info = fallback(result.Fallback)
+		return nil
+	}
+	e.stream, e.info = result.Stream, Info{Mode: ModeSMCD, FirstContact: result.FirstContact}
+	if result.Type == clc.SMCR {
+		e.info.Mode = ModeSMCR
+	}
+	e.info.ReadBuffer, e.info.PeerBuffer = e.stream.BufferSizes()
+	return nil
+}
+
+// A brokenError is the reason of a connection that replaces one whose handshake broke.
+type brokenError struct{ err error }
+
+func (e *brokenError) Error() string {
+	return fmt.Sprintf("the SMC handshake broke, so TCP was dialled again: %v", e.err)
+}
+
+// fallback describes a connection that is TCP for the given reason.
+func fallback(reason error) Info {
+	info := Info{Fallback: reason.Error(), Diagnosis: uint32(clc.DiagPeerNoSMC)}
+	switch reason := reason.(type) { //nolint:errorlint // only the outermost says which end declined
+	case *negotiate.PeerDeclinedError:
+		info.Diagnosis, info.PeerDeclined = uint32(reason.Diagnosis), true
+	case *linkgroup.DeclineError:
+		info.Diagnosis = uint32(reason.Diagnosis)
+	case *brokenError:
+		info.Diagnosis = uint32(clc.DiagIntErr)
+	default:
+		if errors.Is(reason, errOff) || errors.Is(reason, errNotLinux) {
+			info.Diagnosis = uint32(clc.DiagNoSMCDev)
+		}
+	}
+	return info
+}
+
+func (e *endpoint) log() {
+	logger := e.stack.Logger
+	if !logger.Enabled(context.Background(), slog.LevelDebug) {
+		return
+	}
+	if e.info.Mode == ModeTCP {
+		logger = logger.With("fallback", e.info.Fallback, "diagnosis", clc.Diagnosis(e.info.Diagnosis).String())
+	}
+	logger.Debug("smc: connected", "local", e.tcp.LocalAddr(), "remote", e.tcp.RemoteAddr(), "mode", e.info.Mode)
+}

@@ -1,0 +1,164 @@
+package smc
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"net"
+	"os"
+	"slices"
+	"sync"
+
+	"github.com/smcnet/smcnet/clc"
+	"github.com/smcnet/smcnet/internal/negotiate"
+)
+
+// A Stack owns devices, link groups, listeners and connections. Most programs
+// need only the default one. It is safe for concurrent use.
+type Stack struct {
+	settings
+	identity negotiate.Identity
+	devices
+
+	ctx    context.Context // ends when Close begins
+	cancel context.CancelFunc
+	users  sync.WaitGroup // dials, listeners and their handshakes
+	closed chan struct{}
+	err    error // of closing; set before closed is
+
+	mu        sync.Mutex
+	conns     map[*endpoint]struct{}    // guarded by mu
+	listeners map[*Listener]func() bool // guarded by mu; each with the stop of its closing by ctx
+}
+
+// NewStack returns a stack with the given settings. Use it through [Dialer.Stack]
+// and [ListenConfig.Stack].
+func NewStack(config Config) (*Stack, error) {
+	settings, err := config.settings()
+	if err != nil {
+		return nil, err
+	}
+	host, _ := os.Hostname() // only shown to peers
+	s := &Stack{
+		settings: settings,
+		identity: negotiate.Identity{PeerID: newPeerID(), HostName: clc.MakeHostName(host), UEIDs: settings.ueids},
+		closed:   make(chan struct{}),
+		conns:    map[*endpoint]struct{}{}, listeners: map[*Listener]func() bool{},
+	}
+	if err := s.openDevices(); err != nil {
+		return nil, err
+	}
+	s.ctx, s.cancel = context.WithCancel(context.Background())
+	return s, nil
+}
+
+// Close closes the stack's listeners and connections, as their own Close would,
+// and frees its devices. It keeps RDMA links up until each peer has closed too,
+// because a kernel drops unread data when its link ends. If ctx ends first, the
+// links are cut and Close returns ctx's error.
+func (s *Stack) Close(ctx context.Context) error {
+	s.mu.Lock()
+	first := s.ctx.Err() == nil
+	s.cancel()
+	s.mu.Unlock()
+	if first {
+		s.err = s.close(ctx)
+		close(s.closed)
+		return s.err
+	}
+	select {
+	case <-s.closed:
+		return s.err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (s *Stack) close(ctx context.Context) error {
+	defer context.AfterFunc(ctx, s.cutLinks)()
+	s.users.Wait()
+	s.mu.Lock()
+	conns := slices.Collect(maps.Keys(s.conns))
+	s.mu.Unlock()
+
+	var closing sync.WaitGroup
+	errs := make([]error, len(conns))
+	for i, e := range conns {
+		closing.Go(func() {
+			if err := e.close(); !errors.Is(err, net.ErrClosed) {
+				errs[i] = err
+			}
+		})
+	}
+	closing.Wait()
+	return errors.Join(s.closeDevices(ctx), errors.Join(errs...))
+}
+
+// enter counts the caller as a user, unless the stack is closed.
+func (s *Stack) enter() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.ctx.Err() != nil {
+		return false
+	}
+	s.users.Add(1)
+	return true
+}
+
+// adopt records a connection whose mode is settled.
+func (s *Stack) adopt(e *endpoint) {
+	s.mu.Lock()
+	s.conns[e] = struct{}{}
+	s.mu.Unlock()
+	e.log()
+}
+
+func (s *Stack) forget(e *endpoint) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.conns, e)
+}
+
+var defaultStack struct {
+	sync.Mutex
+	stack *Stack // nil until it has started, and after Shutdown
+}
+
+// stackFor enters s or, if that is nil, the default stack. The caller must call
+// users.Done.
+func stackFor(s *Stack, network string) (*Stack, error) {
+	if network != "tcp" && network != "tcp4" && network != "tcp6" {
+		return nil, net.UnknownNetworkError(network)
+	}
+	if s == nil {
+		defaultStack.Lock()
+		defer defaultStack.Unlock()
+		if defaultStack.stack == nil {
+			config, err := ConfigFromEnv()
+			if err != nil {
+				return nil, err
+			}
+			if defaultStack.stack, err = NewStack(config); err != nil {
+				return nil, err
+			}
+		}
+		s = defaultStack.stack
+	}
+	if !s.enter() {
+		return nil, net.ErrClosed
+	}
+	return s, nil
+}
+
+// Shutdown closes the default stack, as [Stack.Close] does. A later Dial or
+// Listen starts a new one.
+func Shutdown(ctx context.Context) error {
+	defaultStack.Lock()
+	s := defaultStack.stack
+	defaultStack.stack = nil
+	defaultStack.Unlock()
+	if s == nil {
+		return nil
+	}
+	return s.Close(ctx)
+}
