@@ -1,0 +1,147 @@
+// Demo moves HTTP traffic between two processes over TCP, SMC-D and SMC-R, and
+// prints the speeds side by side. It needs no root. It fails if any content is
+// wrong, or if a connection is not in the mode that was meant.
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"log"
+	"os"
+	"os/exec"
+	"time"
+
+	"github.com/smcnet/smcnet/smc"
+)
+
+// TCP comes first, as the yardstick. It uses package net alone.
+var setups = []struct {
+	mode smc.Mode
+	env  []string
+}{
+	{smc.ModeTCP, nil},
+	{smc.ModeSMCD, []string{"SMC_MODES=smcd"}},
+	{smc.ModeSMCR, []string{"SMC_MODES=smcr", "SMC_PNET=lo=DEMO"}},
+}
+
+var duration = flag.Duration("duration", time.Second, "length of each of the nine measurements")
+
+func main() {
+	log.SetFlags(0)
+	log.SetPrefix("demo: ")
+	flag.Parse()
+	var err error
+	switch args := flag.Args(); {
+	case len(args) == 0:
+		err = compare()
+	case len(args) == 2 && args[0] == "server":
+		err = child(func() error { return server(args[1]) })
+	case len(args) == 3 && args[0] == "client":
+		err = child(func() error { return client(args[1], args[2]) })
+	default:
+		log.Fatal("usage: demo [-duration 1s]")
+	}
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+func compare() error {
+	fmt.Print("net/http between a server process and a client process, every byte checked.\n\n")
+	fmt.Printf("%-6s", "Mode")
+	for _, w := range workloads {
+		fmt.Printf("  %26s", w.name)
+	}
+	fmt.Println()
+
+	var tcp result
+	for _, s := range setups {
+		r, err := runPair(s.mode, s.env)
+		if err != nil {
+			return fmt.Errorf("%v: %w", s.mode, err)
+		}
+		if s.mode == smc.ModeTCP {
+			tcp = r
+		}
+		fmt.Printf("%-6s", r.Mode)
+		for i, w := range workloads {
+			fmt.Printf("  %18s %6.2fx", w.format(r.Rates[i]), r.Rates[i]/tcp.Rates[i])
+		}
+		fmt.Println()
+	}
+	fmt.Println("\nSMC-R ran on the software RoCE device, over the loopback interface.")
+	fmt.Println("To measure the transports without the cost of net/http, run smcctl bench.")
+	return nil
+}
+
+// runPair starts a server and a client, and returns what the client measured.
+func runPair(mode smc.Mode, env []string) (r result, err error) {
+	var address string
+	stopServer, err := start(env, &address, "server", mode.String())
+	if err != nil {
+		return r, err
+	}
+	stopClient, err := start(env, &r, "client", mode.String(), address)
+	if err == nil {
+		err = stopClient()
+	}
+	return r, errors.Join(err, stopServer())
+}
+
+// start runs this program again, and waits for the one JSON value that it prints.
+func start(env []string, answer any, args ...string) (stop func() error, err error) {
+	self, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	cmd := exec.Command(self, append([]string{"-duration", duration.String()}, args...)...)
+	cmd.Env, cmd.Stderr = append(os.Environ(), env...), os.Stderr
+	in, err := cmd.StdinPipe()
+	if err != nil {
+		return nil, err
+	}
+	out, err := cmd.StdoutPipe()
+	if err != nil {
+		return nil, err
+	}
+	if err := cmd.Start(); err != nil {
+		return nil, err
+	}
+	stop = func() error {
+		in.Close()
+		if err := cmd.Wait(); err != nil {
+			return fmt.Errorf("the %s failed: %w", args[0], err)
+		}
+		return nil
+	}
+	if err := json.NewDecoder(out).Decode(answer); err != nil {
+		if exit := stop(); exit != nil {
+			err = exit
+		}
+		return nil, err
+	}
+	return stop, nil
+}
+
+// child runs work until it fails or standard input ends, which it also does
+// when the parent is killed.
+func child(work func() error) error {
+	done := make(chan error, 2)
+	go func() {
+		if err := work(); err != nil {
+			done <- err
+		}
+	}()
+	go func() {
+		_, err := io.Copy(io.Discard, os.Stdin)
+		done <- err
+	}()
+	err := <-done
+	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
+	defer cancel()
+	return errors.Join(err, smc.Shutdown(ctx))
+}

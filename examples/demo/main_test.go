@@ -1,0 +1,43 @@
+package main
+
+import (
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/smcnet/smcnet/examples/internal/exampletest"
+)
+
+func TestMain(m *testing.M) { exampletest.Main(m, main) }
+
+func TestDemo(t *testing.T) {
+	out, err := exampletest.Command(t, "-duration", "20ms").CombinedOutput()
+	require.NoError(t, err, "%s", out)
+	const speeds = `( +\d+ requests/s +[\d.]+x){2} +[\d.]+ GB/s +[\d.]+x\n`
+	assert.Regexp(t, `\nTCP`+speeds+`SMC-D`+speeds+`SMC-R`+speeds, string(out))
+}
+
+func TestClientRefuses(t *testing.T) {
+	for _, c := range []struct{ clientMode, serverMode, body, want string }{
+		{"SMC-D", "TCP", "", "the connection is TCP, not SMC-D"},
+		{"TCP", "SMC-D", "", `the server's end is "SMC-D"`},
+		{"TCP", "TCP", strings.Repeat("x", 100), "wrong content"},
+		{"TCP", "TCP", "", "wrong content"},
+	} {
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			w.Header().Set("Mode", c.serverMode)
+			_, _ = w.Write([]byte(c.body))
+		}))
+		defer server.Close()
+		cmd := exampletest.Command(t, "client", c.clientMode, server.Listener.Addr().String())
+		_, err := cmd.StdinPipe() // a child runs while its input is open
+		require.NoError(t, err)
+		out, err := cmd.CombinedOutput()
+		assert.Error(t, err)
+		assert.Contains(t, string(out), c.want)
+	}
+}

@@ -1,0 +1,148 @@
+package behaviour
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"reflect"
+	"runtime"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/smcnet/smcnet/internal/leak"
+	"github.com/smcnet/smcnet/smc"
+	"github.com/smcnet/smcnet/test/internal/data"
+)
+
+// Traps 2, 3 and 4: a library that finds the descriptor would use it.
+func TestMethodsAreThoseOfTCPConnButForTheDescriptor(t *testing.T) {
+	ours := reflect.ValueOf(new(smc.Conn))
+	for _, name := range []string{"SyscallConn", "File", "NetConn"} {
+		assert.False(t, ours.MethodByName(name).IsValid(), name)
+	}
+	for method, theirs := range reflect.ValueOf(new(net.TCPConn)).Methods() {
+		if name := method.Name; name != "SyscallConn" && name != "File" && name != "MultipathTCP" {
+			require.True(t, ours.MethodByName(name).IsValid(), name)
+			assert.Equal(t, theirs.Type(), ours.MethodByName(name).Type(), name)
+		}
+	}
+}
+
+// Trap 10. That a dead peer is noticed without these is in process_linux_test.go.
+func TestSocketOptions(t *testing.T) {
+	each(t, func(s *setup) {
+		a, b := s.pair()
+		c := a.(interface {
+			SetNoDelay(bool) error
+			SetKeepAlive(bool) error
+			SetKeepAlivePeriod(time.Duration) error
+			SetKeepAliveConfig(net.KeepAliveConfig) error
+			SetReadBuffer(int) error
+			SetWriteBuffer(int) error
+		})
+		require.NoError(s, errors.Join(
+			c.SetNoDelay(false), c.SetKeepAlivePeriod(time.Minute), c.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true}),
+			c.SetKeepAlive(false), c.SetReadBuffer(mib), c.SetWriteBuffer(mib),
+		))
+		s.talk(a, b)
+	})
+}
+
+func (s *setup) file(content []byte) *os.File {
+	name := filepath.Join(s.TempDir(), "file")
+	require.NoError(s, os.WriteFile(name, content, 0o600))
+	f, err := os.OpenFile(name, os.O_RDWR, 0)
+	require.NoError(s, err)
+	s.Cleanup(func() { f.Close() })
+	return f
+}
+
+// Traps 1, 2, 13 and 14: none of the standard library's short cuts may bypass the stream.
+func TestShortCutsForWriting(t *testing.T) {
+	content := data.Bytes(0, mib)
+	each(t, func(s *setup) {
+		a, b := s.pair()
+		var pieces net.Buffers
+		for rest := content; len(rest) > 0; rest = rest[len(pieces[len(pieces)-1]):] {
+			pieces = append(pieces, rest[:min(len(rest), len(pieces))])
+		}
+		whole, limited := s.file(content), s.file(append(content, "too much"...))
+		for name, write := range map[string]func() (int64, error){
+			"sendfile":    func() (int64, error) { return io.Copy(a, whole) },
+			"CopyN":       func() (int64, error) { return io.CopyN(a, limited, mib) },
+			"ReadFrom":    func() (int64, error) { return a.(io.ReaderFrom).ReadFrom(bytes.NewReader(content)) },
+			"net.Buffers": func() (int64, error) { return pieces.WriteTo(a) },
+		} {
+			received := start(func() error { return receive(b, 0, mib) })
+			n, err := write()
+			require.NoError(s, errors.Join(err, received()), name)
+			assert.EqualValues(s, mib, n, name)
+		}
+		s.only(a, b, "end")
+	})
+}
+
+// maySplice waits, before the leak check, until package net has dropped its pooled pipes.
+func (s *setup) maySplice() {
+	pipes := func() int { return strings.Count(strings.Join(leak.Descriptors(), " "), "pipe:") }
+	before := pipes()
+	s.Cleanup(func() { s.eventually("the pipes are closed", func() bool { runtime.GC(); return pipes() <= before }) })
+}
+
+func TestShortCutsForReading(t *testing.T) {
+	each(t, func(s *setup) {
+		s.maySplice()
+		a, b := s.pair()
+		sent := start(func() error { return errors.Join(send(a, 0, mib), a.Close()) })
+		f := s.file(nil)
+		_, err := io.CopyN(f, b, 1000)
+		require.NoError(s, err)
+		n, err := io.Copy(f, b)
+		require.NoError(s, errors.Join(err, sent()))
+		assert.EqualValues(s, mib-1000, n)
+		got, err := os.ReadFile(f.Name())
+		require.NoError(s, err)
+		assert.True(s, bytes.Equal(data.Bytes(0, mib), got))
+	})
+}
+
+func TestProxy(t *testing.T) {
+	each(t, func(s *setup) {
+		s.maySplice()
+		a, left := s.pair()
+		right, b := s.pair()
+		forward := func(to, from conn) func() error {
+			return start(func() error {
+				_, err := io.Copy(to, from)
+				return errors.Join(err, to.CloseWrite())
+			})
+		}
+		there, back := forward(right, left), forward(left, right)
+		require.NoError(s, transfer(a, b, 1, 2*mib))
+		s.only(a, b, "request ends")
+		require.NoError(s, transfer(b, a, 2, 2*mib))
+		s.only(b, a, "response ends")
+		require.NoError(s, errors.Join(there(), back()))
+	})
+}
+
+func TestCopyErrors(t *testing.T) {
+	each(t, func(s *setup) {
+		a, b := s.pair()
+		require.NoError(s, errors.Join(a.SetLinger(0), a.Close()))
+		_, err := io.Copy(io.Discard, b)
+		assert.IsType(s, &net.OpError{}, err)
+		assert.ErrorIs(s, err, syscall.ECONNRESET)
+		_, err = io.Copy(b, data.New(0))
+		assert.IsType(s, &net.OpError{}, err)
+		assert.ErrorIs(s, err, syscall.EPIPE)
+	})
+}
