@@ -1,0 +1,41 @@
+# RDMA cards need libibverbs, which is used if its headers are installed.
+TAGS := $(if $(wildcard /usr/include/infiniband/verbs.h),ibverbs)
+
+.PHONY: build demo bench test test-net test-interop lint cross clean
+
+build:
+	go build -tags '$(TAGS)' -o bin/ ./cmd/...
+
+demo:
+	cd examples && go run ./demo
+
+bench: build
+	bin/smcctl bench
+
+test:
+	go test -race ./...
+	cd examples && go test ./...
+
+# The packages that have tests under a build tag.
+tagged = $(sort $(dir $(shell grep -rlE '^//go:build.*\b$(1)\b' --include='*_test.go' .)))
+
+test-net:
+	go test -tags netns -p 1 $(call tagged,netns)
+
+test-interop:
+	test/lab/kernel-lab --prepare
+	test/lab/kernel-lab --prepare --patched
+	go test -tags 'interop $(TAGS)' -p 1 $(call tagged,interop)
+
+lint: cross
+	go vet -tags '$(TAGS)' ./...
+	golangci-lint run --build-tags '$(TAGS)'
+	cd examples && go vet ./... && golangci-lint run
+
+cross:
+	for target in darwin/arm64 windows/amd64 linux/arm64 linux/s390x; do \
+		CGO_ENABLED=0 GOOS=$${target%/*} GOARCH=$${target#*/} go build ./... || exit; \
+	done
+
+clean:
+	rm -rf bin dist
