@@ -80,13 +80,6 @@ func trim(pages []byte) {
 // words returns the slot as the device sees it.
 func (h *header) words() *[4]atomic.Uint64 { return (*[4]atomic.Uint64)(unsafe.Pointer(&h.slot)) }
 
-// currentCPU returns the processor that runs the caller, plus 1.
-func currentCPU() uint32 {
-	var cpu uint32
-	unix.RawSyscallNoError(unix.SYS_GETCPU, uintptr(unsafe.Pointer(&cpu)), 0, 0)
-	return cpu + 1
-}
-
 // ringEventfd skips the scheduler's bookkeeping for a call that cannot block.
 func ringEventfd(fd int) {
 	one := uint64(1)

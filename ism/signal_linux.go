@@ -1,6 +1,10 @@
 package ism
 
-import "math/bits"
+import (
+	"math/bits"
+
+	"github.com/smcnet/smcnet/internal/spin"
+)
 
 // No wake-up is lost because each side stores and then loads, in opposite order:
 //
@@ -75,7 +79,7 @@ func (p *peer) Poll() {
 }
 
 func (p *peer) SharesCPU() bool {
-	cpu, own := currentCPU(), &p.own.signals().cpu
+	cpu, own := spin.CPU()+1, &p.own.signals().cpu
 	if own.Load() != cpu {
 		own.Store(cpu)
 	}

@@ -12,7 +12,16 @@ const (
 	busyGap = 250 * time.Microsecond
 	warmUp  = 4
 
+	pollLimit = 50 * time.Microsecond // the longest that a wait polls for a peer that is polling too
+	wakeLimit = 3 * pollLimit         // and for one that may have to wake up first
+
 	maxBackoff = 256
+
+	// Moves to another processor are this far apart, and further while they
+	// bring fewer than moveWorth hits each.
+	minMoveGap = 500 * time.Microsecond
+	maxMoveGap = 250 * time.Millisecond
+	moveWorth  = 64
 
 	// Go looks at the network only when a processor has nothing to run, or
 	// every 10 ms. If pollers hold every processor, each parks this often.
@@ -30,13 +39,23 @@ func now() time.Duration { return time.Since(epoch) }
 type policy struct {
 	lastWait time.Duration
 	lastFair time.Duration
-	heat     int // busy waits in a row
-	backoff  int // doubles with each miss and halves with each hit
-	skip     int // waits that must park before the next try
+	heat     int  // busy waits in a row
+	backoff  int  // doubles with each miss and halves with each hit
+	skip     int  // waits that must park before the next try
+	awake    bool // the last wait ended while polling
+
+	lastMove time.Duration
+	moveGap  time.Duration
+	hits     int // since the last move
 }
 
-// begin records a wait that starts at t, and reports whether it should poll.
-func (p *policy) begin(t time.Duration) bool {
+// begin records a wait that starts at t, and returns how long it should poll.
+func (p *policy) begin(t time.Duration) time.Duration {
+	limit := wakeLimit
+	if p.awake {
+		limit = pollLimit
+	}
+	p.awake = false
 	if t-p.lastWait > busyGap {
 		p.heat = 0
 	}
@@ -44,12 +63,26 @@ func (p *policy) begin(t time.Duration) bool {
 	switch {
 	case p.heat < warmUp:
 		p.heat++
-		return false
 	case p.skip > 0:
 		p.skip--
+	case p.fairAmong(t, 1):
+		return limit
+	}
+	return 0
+}
+
+// mayMove reports whether to try another processor at t. Linux tends to wake a
+// thread on its waker's processor. Two ends that take turns to sleep then stay
+// together, beside an idle processor, and neither can poll.
+func (p *policy) mayMove(t time.Duration) bool {
+	if p.hits >= moveWorth {
+		p.moveGap = 0
+	}
+	if t-p.lastMove < max(p.moveGap, minMoveGap) {
 		return false
 	}
-	return p.fairAmong(t, 1)
+	p.lastMove, p.moveGap, p.hits = t, min(2*p.moveGap+minMoveGap, maxMoveGap), 0
+	return true
 }
 
 // fair reports whether a leader may go on polling at t.
@@ -66,7 +99,10 @@ func (p *policy) fairAmong(t time.Duration, joining int) bool {
 	return int(leaders.Load())+joining < runtime.GOMAXPROCS(0)
 }
 
-func (p *policy) hit() { p.backoff /= 2 }
+func (p *policy) hit() {
+	p.backoff /= 2
+	p.awake, p.hits = true, min(p.hits+1, moveWorth)
+}
 
 func (p *policy) miss() {
 	p.skip = p.backoff

@@ -37,9 +37,8 @@ type Condition interface {
 }
 
 const (
-	pollLimit = 50 * time.Microsecond // the longest that one wait polls
-	yieldGap  = 8 * time.Microsecond  // how long a poller keeps other goroutines off its processor
-	soloWakes = 8                     // wakes of one waiter in a row after which it polls for itself
+	yieldGap  = 8 * time.Microsecond // how long a poller keeps other goroutines off its processor
+	soloWakes = 8                    // wakes of one waiter in a row after which it polls for itself
 )
 
 // A Poller runs the waits on one Source.
@@ -85,7 +84,10 @@ func (p *Poller) Wait(w *Waiter, c Condition, prompt bool) {
 // lead polls if that promises to pay, and reports whether the wait is over.
 func (p *Poller) lead(w *Waiter, c Condition, prompt bool) bool {
 	start := now()
-	if !p.policy.begin(start) || p.source.SharesCPU() {
+	// A peer that has just answered within a poll runs elsewhere.
+	apart := p.policy.awake
+	limit := p.policy.begin(start)
+	if limit == 0 || !apart && !p.apart(&start) {
 		p.led.Store(false)
 		return false
 	}
@@ -112,7 +114,7 @@ func (p *Poller) lead(w *Waiter, c Condition, prompt bool) bool {
 			p.dispatchers.Add(1)
 			go p.dispatch()
 			return false
-		case t-start > pollLimit:
+		case t-start > limit:
 			p.policy.miss()
 			p.leave()
 			return false
@@ -121,6 +123,20 @@ func (p *Poller) lead(w *Waiter, c Condition, prompt bool) bool {
 			yieldAt = now() + yieldGap
 		}
 	}
+}
+
+// apart reports whether the peer can run while we poll, perhaps after we have
+// moved. It keeps t at the present.
+func (p *Poller) apart(t *time.Duration) bool {
+	if !p.source.SharesCPU() {
+		return true
+	}
+	if !p.policy.mayMove(*t) || !leaveCPU() {
+		return false
+	}
+	*t = now()
+	p.policy.lastWait = *t
+	return !p.source.SharesCPU()
 }
 
 // runDispatcher leads on behalf of parked waiters while several of them are busy.
@@ -135,7 +151,7 @@ func (p *Poller) runDispatcher() {
 			return
 		}
 		p.source.Poll()
-		if p.wakes.Load() == wakes && p.source.SharesCPU() {
+		if p.wakes.Load() == wakes && !p.apart(&start) {
 			return
 		}
 		for yieldAt := start + yieldGap; p.wakes.Load() == wakes; p.source.Poll() {

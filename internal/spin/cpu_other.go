@@ -1,0 +1,8 @@
+//go:build !linux
+
+package spin
+
+// CPU returns the number of the processor on which the caller runs, on Linux.
+func CPU() uint32 { return 0 }
+
+func leaveCPU() bool { return false }
