@@ -60,7 +60,7 @@ var diagnoses = map[Diagnosis]struct{ name, advice string }{
 	DiagNoV2Ext:        {"NOV2EXT", "the Proposal lacks its v2 extension: update the client"},
 	DiagNoV2DExt:       {"NOV2DEXT", "the Proposal lacks its SMC-Dv2 extension: update the client"},
 	DiagNoSEID:         {"NOSEID", "the client sent no system EID: enable it there, or give both ends a user EID"},
-	DiagNoSMCD2Dev:     {"NOSMCD2DEV", "the peer's ISM device cannot be reached: run both ends in one network namespace, or give them the same SMC_DIR"},
+	DiagNoSMCD2Dev:     {"NOSMCD2DEV", "the peer's ISM device cannot be reached: run both ends in one network namespace or give them the same SMC_DIR, and check their descriptor limits"},
 	DiagNoUEID:         {"NOUEID", "no EID in common: give both ends the same SMC_UEID (on Linux: smcd ueid add)"},
 	DiagReleaseErr:     {"RELEASEERR", "the Confirm names another release than the Accept: update the client"},
 	DiagMaxConnErr:     {"MAXCONNERR", "the ends disagree on the connections in a link group: set the peer's limit to between 16 and 255"},

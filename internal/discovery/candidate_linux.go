@@ -2,6 +2,7 @@ package discovery
 
 import (
 	"errors"
+	"fmt"
 	"net"
 	"os"
 	"time"
@@ -28,6 +29,7 @@ func (l *Listener) Match(conn *net.TCPConn) (*Candidate, error) {
 	c := &Candidate{listener: l, conn: conn, pair: pair{remote, local}}
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.readmit()
 	for round := 0; round < 64 && l.drain(); round++ {
 	}
 	b := &l.book
@@ -49,6 +51,9 @@ func (l *Listener) Match(conn *net.TCPConn) (*Candidate, error) {
 		return c, nil
 	}
 	b.pass(c.pair)
+	if l.starved != nil {
+		return nil, fmt.Errorf("cannot learn whether the client speaks SMC: %w", l.starved)
+	}
 	return nil, ErrPlain
 }
 

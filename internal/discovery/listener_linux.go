@@ -39,6 +39,7 @@ type Listener struct {
 	perUser  map[uint32]int  // channels
 	sockets  map[netip.Addr]*net.UDPConn
 	busy     bool
+	starved  error // why a client was left waiting at a door
 	book     book
 }
 
@@ -172,6 +173,9 @@ func (l *Listener) admit(door int, reach Reach) (more bool) {
 	for range unix.SOMAXCONN {
 		fd, err := unixsock.Accept(door)
 		if err != nil {
+			if errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) {
+				l.starved = err
+			}
 			break
 		}
 		uid, err := unixsock.PeerUID(fd)
@@ -184,6 +188,17 @@ func (l *Listener) admit(door int, reach Reach) (more bool) {
 		more = l.read(l.channels[fd]) || more
 	}
 	return more
+}
+
+// readmit tries again for the clients that a lack of descriptors left waiting,
+// since their door will not signal twice. The caller holds mu.
+func (l *Listener) readmit() {
+	if l.starved != nil {
+		l.starved = nil
+		for door, reach := range l.doors {
+			l.admit(door, reach)
+		}
+	}
 }
 
 // read takes more than a socket's buffer holds, so it misses nothing that was
@@ -284,7 +299,7 @@ func (l *Listener) Close() {
 		unix.Close(o.fd)
 		o.fd = -1
 	}
-	l.epollFD = -1
+	l.epollFD, l.starved = -1, nil
 	l.mu.Unlock()
 	if l.epoll != nil {
 		l.epoll.Close()

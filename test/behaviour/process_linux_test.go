@@ -49,13 +49,6 @@ func (s *setup) ok(r peer.Reply) {
 	require.Empty(s, r.Error)
 }
 
-func asError(r peer.Reply) error {
-	if r.Error == "" {
-		return nil
-	}
-	return errors.New(r.Error)
-}
-
 // fitsUnread is an amount that every transport takes without the peer reading.
 const fitsUnread = 100_000
 
@@ -163,8 +156,8 @@ func TestDeathWakesAWrite(t *testing.T) {
 func TestOnePeersDeathLeavesOthersAlone(t *testing.T) {
 	eachSMC(t, func(s *setup) {
 		doomed, other := s.remote(client), s.remote(client)
-		sent := start(func() error { return asError(other.there.Send(4 * mib)) })
-		cut := start(func() error { return asError(doomed.there.Send(data.All)) })
+		sent := start(func() error { return other.there.Send(4 * mib).Err() })
+		cut := start(func() error { return doomed.there.Send(data.All).Err() })
 		require.NoError(s, receive(doomed.here, 0, mib))
 		doomed.Kill()
 		assert.Error(s, cut())
@@ -191,8 +184,8 @@ func TestStoppedPeerLosesNothing(t *testing.T) {
 	each(t, func(s *setup) {
 		r := s.remote(server)
 		waits := []func() error{
-			start(func() error { return asError(r.there.Send(size)) }),
-			start(func() error { return asError(r.there.Receive(size)) }),
+			start(func() error { return r.there.Send(size).Err() }),
+			start(func() error { return r.there.Receive(size).Err() }),
 			start(func() error { return send(r.here, 0, size) }),
 		}
 		in := data.New(0)
@@ -247,7 +240,7 @@ func TestShortTimeoutWithAStoppedServer(t *testing.T) {
 func (s *setup) exchange(a, b *peer.Conn) {
 	s.Helper()
 	for _, ends := range [][2]*peer.Conn{{a, b}, {b, a}} {
-		sent := start(func() error { return asError(ends[0].Send(mib)) })
+		sent := start(func() error { return ends[0].Send(mib).Err() })
 		s.ok(ends[1].Receive(mib))
 		require.NoError(s, sent())
 	}

@@ -3,6 +3,7 @@ package peer
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -61,6 +62,14 @@ type Reply struct {
 	Address string
 	Conn    int
 	Info    smc.Info
+}
+
+// Err returns the call's error, if it had one.
+func (r Reply) Err() error {
+	if r.Error == "" {
+		return nil
+	}
+	return errors.New(r.Error)
 }
 
 type child struct {

@@ -135,6 +135,12 @@ func (p *Process) Accept(address string) *Conn {
 	return &Conn{r.Info, p, r.Conn}
 }
 
+// TryAccept is Accept that may fail.
+func (p *Process) TryAccept(address string) (*Conn, error) {
+	r := p.call(Request{Op: "accept", Address: address})
+	return &Conn{r.Info, p, r.Conn}, r.Err()
+}
+
 // Dial connects.
 func (p *Process) Dial(address string) *Conn {
 	p.t.Helper()
