@@ -77,8 +77,8 @@ func testBadLocalBuffer(t *testing.T, a, b *End) {
 	wr.LKey = a.Register(a.Mem[:4096], 0).LKey()
 	if err := a.QP.PostSend([]rdma.SendWR{wr}); err != nil {
 		require.ErrorIs(t, err, rdma.ErrLocalAccess)
-	} else {
-		a.ExpectError(1, rdma.ErrLocalAccess)
+	} else if c := a.Next(); a.Device.Port().Software || !errors.Is(c.Err, rdma.ErrFlushed) { // rxe loses the cause
+		require.ErrorIs(t, c.Err, rdma.ErrLocalAccess)
 	}
 }
 

@@ -57,6 +57,9 @@ func (q *queuePair) complete(id workID, wc *C.struct_ibv_wc) rdma.Completion {
 	switch {
 	case id&recvBit != 0:
 		w, c.Op, c.Len = &q.recvs, rdma.OpRecv, int(wc.byte_len)
+		if wc.status == C.IBV_WC_LOC_QP_OP_ERR { // rxe's word for it
+			c.Err = rdma.ErrLength
+		}
 	case wc.opcode == C.IBV_WC_RDMA_WRITE:
 		c.Op = rdma.OpWrite
 	case wc.opcode == C.IBV_WC_RDMA_READ:

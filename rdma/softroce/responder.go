@@ -15,7 +15,7 @@ const (
 	rnrNAK = roce.RNR + 5
 
 	// maxReadBurst bounds the responses to one READ request, and so the time
-	// that it holds the device. The requester asks again for the rest.
+	// that it holds the device. Our own requester asks again for the rest.
 	maxReadBurst = maxWindow
 )
 
@@ -223,7 +223,11 @@ func (r *responder) read(p *roce.Packet) {
 
 func (r *responder) serveRead(psn rdma.PSN, src span) {
 	n := src.packets(r.qp.mtu)
-	for i := range min(n, maxReadBurst) {
+	burst := min(n, maxReadBurst)
+	if r.qp.foreign {
+		burst = n // a card takes a pause for a fault, and rxe does not recover from it
+	}
+	for i := range burst {
 		r.qp.emit(&roce.Packet{
 			Opcode:   roce.ReadFirst.Segment(i, n),
 			PSN:      psn.Add(i),
