@@ -1,0 +1,179 @@
+package cm
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/smcnet/smcnet/rdma"
+)
+
+// What we offer and ask for.
+const (
+	cmTimeout  timeCode = 17 // half a second, where Linux waits four
+	cmRetries           = 15
+	mraTime    timeCode = 20 // with the retries, lets a program decide for a minute
+	ackTimeout timeCode = 14 // 67 ms, for the peer's queue pair
+	ackDelay   timeCode = 11 // 8 ms, the longest that software RoCE holds an ACK
+	qpRetries           = 7
+
+	// Software RoCE serves any number of READs, and issues one at a time.
+	responderResources = 16
+	initiatorDepth     = 1
+
+	hopLimit      = 64
+	permissiveLID = 0xFFFF
+	defaultPKey   = 0xFFFF
+)
+
+// Params are optional in every field.
+type Params struct {
+	PrivateData []byte // up to MaxConnectData or MaxAcceptData bytes
+
+	// MTU lowers the path MTU of Connect. Accept has to take the client's.
+	MTU rdma.MTU
+
+	// Timeout is the queue pair's, as in [rdma.Path].
+	Timeout time.Duration
+}
+
+func (id *ID) check(p Params, room int) error {
+	switch {
+	case id.qp == nil:
+		return fmt.Errorf("%w: call CreateQP first", ErrState)
+	case p.MTU != 0 && !p.MTU.Valid() || p.Timeout < 0:
+		return fmt.Errorf("%w: path MTU %v, timeout %v", rdma.ErrInvalid, p.MTU, p.Timeout)
+	}
+	return checkPrivate(p.PrivateData, room)
+}
+
+func checkPrivate(data []byte, room int) error {
+	if len(data) > room {
+		return fmt.Errorf("%w: %d bytes of private data, where %d fit", rdma.ErrInvalid, len(data), room)
+	}
+	return nil
+}
+
+func (id *ID) endpoint() endpoint {
+	return endpoint{
+		guid: id.dev.guid, qpn: id.qp.QPN(), psn: id.qp.PSN(), rnrRetries: qpRetries,
+		responderResources: responderResources, initiatorDepth: initiatorDepth,
+	}
+}
+
+// Connect asks the peer for a connection, and returns when the queue pair is
+// ready. Without an answer it gives up after about nine seconds. If it fails
+// after sending, or ctx ends, the ID is of no more use.
+func (id *ID) Connect(ctx context.Context, p Params) error {
+	id.m.mu.Lock()
+	defer id.m.mu.Unlock()
+	if err := id.expect("Connect", StateRouteResolved); err != nil {
+		return err
+	}
+	if err := id.check(p, MaxConnectData); err != nil {
+		return err
+	}
+	if p.MTU != 0 {
+		id.mtu = min(id.mtu, p.MTU)
+	}
+	d := id.dev
+	c := d.newConn(id, rdma.Address{GID: rdma.GIDFromAddr(id.remote.Addr()), QPN: rdma.ManagementQPN}, d.agent.NewTID())
+	c.qpTimeout, c.retry.Timeout, c.retry.Retries = p.Timeout, cmTimeout.duration(), cmRetries
+	m := &req{
+		ids: c.ids, endpoint: id.endpoint(), serviceID: portSpaceTCP | uint64(id.remote.Port()),
+		remoteTimeout: cmTimeout, localTimeout: cmTimeout, cmRetries: cmRetries, retries: qpRetries,
+		pkey: defaultPKey, mtu: id.mtu, localLID: permissiveLID, remoteLID: permissiveLID,
+		localGID: rdma.GIDFromAddr(d.addr), remoteGID: c.peer.GID,
+		tos: id.tos, hopLimit: hopLimit, ackTimeout: ackTimeout,
+		header: newIPHeader(id.local, id.remote.Addr()),
+	}
+	copy(m.private[:], p.PrivateData)
+	id.state = StateConnect
+	c.ask(reqSent, m)
+	return id.awaitUp(ctx)
+}
+
+// Accept grants a request, and returns when the client has confirmed it. What the
+// client sends may reach the queue pair before that. If it fails after sending,
+// or ctx ends, the ID is of no more use.
+func (id *ID) Accept(ctx context.Context, p Params) error {
+	id.m.mu.Lock()
+	defer id.m.mu.Unlock()
+	if err := id.expectRequest("Accept"); err != nil {
+		return err
+	}
+	if err := id.check(p, MaxAcceptData); err != nil {
+		return err
+	}
+	c := id.conn
+	c.qpTimeout = p.Timeout
+	if err := c.connectQP(); err != nil {
+		c.reject(aboutREQ, ReasonNoQP, nil, err)
+		return err
+	}
+	m := &rep{ids: c.ids, endpoint: id.endpoint(), ackDelay: ackDelay}
+	m.responderResources = min(m.responderResources, c.theirs.initiatorDepth)
+	m.initiatorDepth = min(m.initiatorDepth, c.theirs.responderResources)
+	copy(m.private[:], p.PrivateData)
+	c.ask(repSent, m)
+	return id.awaitUp(ctx)
+}
+
+// Reject refuses a request, with up to MaxRejectData bytes for the client.
+func (id *ID) Reject(privateData []byte) error {
+	id.m.mu.Lock()
+	defer id.m.mu.Unlock()
+	if err := id.expectRequest("Reject"); err != nil {
+		return err
+	}
+	if err := checkPrivate(privateData, MaxRejectData); err != nil {
+		return err
+	}
+	id.conn.reject(aboutREQ, ReasonConsumer, privateData, fmt.Errorf("%w: the request was rejected here", ErrDisconnected))
+	return nil
+}
+
+func (id *ID) expectRequest(call string) error {
+	err := id.expect(call, StateConnect)
+	if err == nil && id.conn.state != reqReceived {
+		return fmt.Errorf("%w: %s on an ID that is not an unanswered request", ErrState, call)
+	}
+	return err
+}
+
+func (id *ID) awaitUp(ctx context.Context) error {
+	err := id.wait(ctx, id.up, id.done)
+	if id.wasUp() {
+		return nil
+	}
+	if err != nil {
+		id.conn.hangUp(err)
+	}
+	return id.err
+}
+
+func (id *ID) wasUp() bool {
+	select {
+	case <-id.up:
+		return true
+	default:
+		return false
+	}
+}
+
+// Disconnect fails the queue pair, which flushes its requests, and waits for the
+// peer to acknowledge the end. It returns nil if the peer disconnected first.
+// Whatever it returns, the connection is over.
+func (id *ID) Disconnect(ctx context.Context) error {
+	id.m.mu.Lock()
+	defer id.m.mu.Unlock()
+	if !id.wasUp() || id.state == StateDestroying || id.state == StateDeviceRemoval {
+		return id.expect("Disconnect")
+	}
+	c := id.conn
+	c.hangUp(ErrDisconnected)
+	if err := id.wait(ctx, c.over, nil); err != nil {
+		return err
+	}
+	return c.farewell
+}

@@ -1,0 +1,265 @@
+// Package cm is the RDMA connection manager. It connects reliable queue pairs by
+// IP address and port, to itself or to Linux's rdma_cm.
+//
+// A client takes an [ID] through ResolveAddr, ResolveRoute, CreateQP and Connect.
+// A server calls Bind and Listen, and then CreateQP and Accept on each ID that
+// NextRequest returns. The ports are those of the RDMA CM's TCP port space, which
+// has nothing to do with the host's TCP.
+//
+// An ID is the program's side. A conn (conn.go) is the InfiniBand CM protocol
+// beneath it, and outlives it by the time-wait.
+//
+// Manager.mu guards all of both. It is taken before the locks of package mad and
+// of the devices, and is not held while anything waits.
+package cm
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"sync"
+
+	"github.com/smcnet/smcnet/rdma"
+	"github.com/smcnet/smcnet/rdma/mad"
+)
+
+// A Network is where a manager finds addresses, routes and devices. A link-local
+// address has its interface as the zone.
+type Network interface {
+	// Addrs returns the local addresses that a wildcard listener should serve.
+	Addrs() ([]netip.Addr, error)
+
+	// Route returns the address from which to reach dst, which is src unless that
+	// is the zero address, and the route's own limit on IP packets or 0.
+	Route(src, dst netip.Addr) (source netip.Addr, mtu int, err error)
+
+	// Open starts a device on a local address. The manager closes it, but the
+	// network may do so first, to remove it.
+	Open(local netip.Addr) (rdma.ManagedDevice, error)
+
+	// Changed returns a channel that is sent to when Addrs may have changed.
+	Changed() <-chan struct{}
+
+	Close() error
+}
+
+// Config is optional in every field.
+type Config struct {
+	// Network becomes the manager's to close. The default is software RoCE on
+	// this network namespace, followed over netlink.
+	Network Network
+
+	// Snoop gets each management datagram of each device, from a goroutine for
+	// each device. See [Describe].
+	Snoop func(mad.Event)
+}
+
+// Counters are a manager's totals, in messages.
+type Counters struct {
+	Resent     uint64
+	Duplicates uint64 // received again
+	Refused    uint64 // requests rejected without asking the program
+	Malformed  uint64
+	Unmatched  uint64 // for no connection, or out of place
+}
+
+// A Manager owns the devices that its IDs use. It opens each on first need.
+type Manager struct {
+	network Network // immutable, like the next two
+	snoop   func(mad.Event)
+	closing chan struct{}
+
+	workers sync.WaitGroup
+	once    sync.Once
+
+	mu       sync.Mutex
+	closed   bool
+	devices  map[netip.Addr]*device
+	ids      map[*ID]struct{}
+	bound    map[uint16][]*ID
+	counters Counters
+}
+
+// New returns a manager.
+func New(cfg Config) (*Manager, error) {
+	if cfg.Network == nil {
+		var err error
+		if cfg.Network, err = hostNetwork(); err != nil {
+			return nil, fmt.Errorf("cm: %w", err)
+		}
+	}
+	m := &Manager{
+		network: cfg.Network, snoop: cfg.Snoop, closing: make(chan struct{}),
+		devices: make(map[netip.Addr]*device),
+		ids:     make(map[*ID]struct{}),
+		bound:   make(map[uint16][]*ID),
+	}
+	m.workers.Go(m.follow)
+	return m, nil
+}
+
+// follow extends wildcard listeners to new addresses.
+func (m *Manager) follow() {
+	for {
+		select {
+		case <-m.closing:
+			return
+		case <-m.network.Changed():
+		}
+		m.mu.Lock()
+		for id := range m.ids {
+			if id.state == StateListen && id.dev == nil {
+				_ = id.cover() // Coverage tells of any failure
+			}
+		}
+		m.mu.Unlock()
+	}
+}
+
+// Counters returns the manager's counters.
+func (m *Manager) Counters() Counters {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	c := m.counters
+	for _, d := range m.devices {
+		c.Resent += d.port.Counters().Resent
+	}
+	return c
+}
+
+// Close closes the IDs and the devices. Each peer is told once.
+func (m *Manager) Close() (err error) {
+	m.once.Do(func() {
+		m.mu.Lock()
+		m.closed = true
+		for id := range m.ids {
+			id.close()
+		}
+		devices := maps.Clone(m.devices)
+		m.mu.Unlock()
+
+		close(m.closing)
+		for _, d := range devices {
+			err = errors.Join(err, d.verbs.Close())
+		}
+		m.workers.Wait()
+		err = errors.Join(err, m.network.Close())
+	})
+	return err
+}
+
+// A device is the connection manager of one local address.
+type device struct {
+	m     *Manager // immutable, like the next five
+	addr  netip.Addr
+	verbs rdma.ManagedDevice
+	port  *mad.Port
+	agent *mad.Agent
+	guid  guid
+
+	conns    map[commID]*conn
+	byRemote map[remoteID]*conn
+	byQP     map[remoteQP]*conn
+	waiting  []*conn // in time-wait, the oldest first
+}
+
+// open returns the device of a local address.
+func (m *Manager) open(addr netip.Addr) (*device, error) {
+	if d := m.devices[addr]; d != nil {
+		if !d.removed() {
+			return d, nil
+		}
+		d.remove()
+	}
+	verbs, err := m.network.Open(addr)
+	if err != nil {
+		return nil, err
+	}
+	d := &device{
+		m: m, addr: addr, verbs: verbs,
+		conns: make(map[commID]*conn), byRemote: make(map[remoteID]*conn), byQP: make(map[remoteQP]*conn),
+	}
+	// Linux finds stale connections by GUID and QP number, so devices that share
+	// a MAC must not share a GUID. It is marked as locally administered.
+	rand.Read(d.guid[:])
+	d.guid[0] = d.guid[0]&^1 | 2
+	if d.port, err = mad.Open(verbs, mad.Config{}); err == nil {
+		if m.snoop != nil {
+			events := d.port.Snoop().Events()
+			m.workers.Go(func() {
+				for e := range events {
+					m.snoop(e)
+				}
+			})
+		}
+		d.agent, err = d.port.Register(mad.Registration{Class: mad.ClassCM, Version: classVersion, Methods: []mad.Method{mad.Send}})
+	}
+	if err != nil {
+		return nil, errors.Join(err, verbs.Close())
+	}
+	m.devices[addr] = d
+	m.workers.Go(d.serve)
+	return d, nil
+}
+
+// standard reports whether the device is on UDP port 4791.
+func (d *device) standard() bool { return d.port.Address().UDPPort == 0 }
+
+// removed reports whether the device has been closed, which serve may not have seen yet.
+func (d *device) removed() bool {
+	changed := d.verbs.PortChanged()
+	select {
+	case <-changed:
+		return changed == d.verbs.PortChanged() // an open device replaces it
+	default:
+		return false
+	}
+}
+
+func (d *device) serve() {
+	for {
+		in, err := d.agent.Receive(context.Background())
+		d.m.mu.Lock()
+		if err != nil {
+			d.remove()
+			d.m.mu.Unlock()
+			_ = d.port.Close() // waits for its goroutine
+			return
+		}
+		d.receive(in)
+		d.m.mu.Unlock()
+	}
+}
+
+// remove ends all that uses the device.
+func (d *device) remove() {
+	m := d.m
+	if m.devices[d.addr] != d {
+		return
+	}
+	delete(m.devices, d.addr)
+	m.counters.Resent += d.port.Counters().Resent
+	err := fmt.Errorf("%w: %v", ErrDeviceRemoved, d.addr)
+	for id := range m.ids {
+		if id.dev == d {
+			id.state = StateDeviceRemoval
+			id.unbind()
+			id.end(err)
+		}
+	}
+	for _, c := range d.conns {
+		if c.state == dreqSent {
+			c.farewell = err
+		}
+		c.finish(err)
+	}
+}
+
+func random() uint32 {
+	var b [4]byte
+	rand.Read(b[:])
+	return be.Uint32(b[:])
+}
