@@ -17,7 +17,7 @@ import (
 
 // commands returns the verbs.
 func commands() []*cobra.Command {
-	return []*cobra.Command{benchCommand(), pnetCommand(), tcpOptionCommand()}
+	return []*cobra.Command{benchCommand(), pingCommand(), pnetCommand(), tcpOptionCommand()}
 }
 
 const (
