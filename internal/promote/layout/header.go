@@ -1,0 +1,79 @@
+package layout
+
+import (
+	"fmt"
+	"reflect"
+	"regexp"
+	"strings"
+)
+
+//go:generate go test -run TestHeader -update
+
+// Header returns the package as the shim's layout.h. The C compiler checks each
+// offset against Go's.
+func Header() string {
+	var b strings.Builder
+	b.WriteString("// Code generated from internal/promote/layout by go generate. DO NOT EDIT.\n" +
+		"#pragma once\n\n#include <stddef.h>\n#include <stdint.h>\n\n")
+	for _, c := range []struct {
+		name  string
+		value uint64
+	}{
+		{"LAYOUT_VERSION", Version},
+		{"FROZEN", Frozen}, {"STARTED", Started}, {"COUNT_MASK", CountMask},
+		{"TRIAL_CALLS", TrialCalls}, {"TRIAL_BYTES", TrialBytes},
+		{"PACE_FROM", PaceFrom}, {"PACE_UNTIL", PaceUntil}, {"PACE_STEP", PaceStep},
+		{"PACE_ALONE_US", PaceAlone}, {"PACE_FOUND_US", PaceFound}, {"PACE_REST_MS", PaceRest},
+		{"ROOM_SHARE", RoomShare}, {"STALL_BOTH_MS", StallBoth}, {"STALL_ONE_MS", StallOne},
+		{"SECRET_LEN", SecretLen}, {"OPENING_LEN", OpeningLen},
+		{"KIND_FOUND", uint64(KindFound)}, {"KIND_RINGS", uint64(KindRings)},
+		{"KIND_LATER", uint64(KindLater)}, {"KIND_NEVER", uint64(KindNever)},
+		{"KIND_RELAY", uint64(KindRelay)}, {"KIND_STAND_IN", uint64(KindStandIn)},
+		{"BELL_WRITES", uint64(BellWrites)}, {"BELL_READS", uint64(BellReads)}, {"BELL_SOCKET", uint64(BellSocket)},
+	} {
+		fmt.Fprintf(&b, "#define %s %dUL\n", c.name, c.value)
+	}
+	b.WriteString("\nenum reason {\n")
+	for _, r := range reasons {
+		fmt.Fprintf(&b, "\tREASON_%s,\n", r.name)
+	}
+	b.WriteString("};\n")
+	for _, t := range []reflect.Type{
+		reflect.TypeFor[Control](), reflect.TypeFor[Hello](), reflect.TypeFor[Address](), reflect.TypeFor[Opening](),
+		reflect.TypeFor[Offer](), reflect.TypeFor[Place](), reflect.TypeFor[Message](),
+	} {
+		writeStruct(&b, t)
+	}
+	return b.String()
+}
+
+func writeStruct(b *strings.Builder, t reflect.Type) {
+	name := snake(t.Name())
+	checks := fmt.Sprintf("_Static_assert(sizeof(struct %s) == %d, \"layout\");\n", name, t.Size())
+	fmt.Fprintf(b, "\nstruct %s {\n", name)
+	for f := range t.Fields() {
+		field := fmt.Sprintf("pad%d", f.Offset)
+		if f.IsExported() {
+			field = snake(f.Name)
+			checks += fmt.Sprintf("_Static_assert(offsetof(struct %s, %s) == %d, \"layout\");\n", name, field, f.Offset)
+		}
+		fmt.Fprintf(b, "\t%s;\n", declare(f.Type, field))
+	}
+	b.WriteString("};\n" + checks)
+}
+
+func declare(t reflect.Type, name string) string {
+	switch {
+	case t.Kind() == reflect.Array:
+		return declare(t.Elem(), fmt.Sprintf("%s[%d]", name, t.Len()))
+	case t.PkgPath() == "sync/atomic":
+		return fmt.Sprintf("_Atomic %s_t %s", snake(t.Name()), name)
+	case t.Kind() == reflect.Struct:
+		return fmt.Sprintf("struct %s %s", snake(t.Name()), name)
+	}
+	return fmt.Sprintf("%s_t %s", t.Kind(), name)
+}
+
+func snake(name string) string {
+	return strings.ToLower(regexp.MustCompile(`([a-z])([A-Z])`).ReplaceAllString(name, "${1}_$2"))
+}

@@ -1,0 +1,148 @@
+// Package layout is the one definition of what the shim, the broker and the
+// library share about a promoted connection: the control words of a ring, and
+// the messages between shim and broker. [Header] renders it for C.
+//
+// Everything is in host byte order, since all parties share a machine.
+package layout
+
+import "sync/atomic"
+
+// Version covers everything in this package. Ends that differ in it stay on TCP.
+const Version = 1
+
+// A Control governs one direction of a connection, whose bytes travel first by
+// TCP, then by the ring, then by TCP again. It lies in the header of the
+// reader's DMB element. Both ends can write all of it, so each keeps its own
+// cursor elsewhere and checks the other's.
+type Control struct {
+	// Producer counts the bytes put in the ring, and holds Started and Frozen.
+	// It advances by compare-and-swap, so that no byte can follow Frozen.
+	Producer atomic.Uint64
+	// Start is how many bytes TCP carried before the ring. It is set before Started.
+	Start atomic.Uint64
+	_     [48]byte
+
+	// Consumer counts the bytes taken from the ring.
+	Consumer atomic.Uint64
+	_        [56]byte
+
+	// WantData and WantRoom are set by a waiter. Whoever clears one rings the bell.
+	WantData atomic.Uint32
+	WantRoom atomic.Uint32
+	// Ready says that the reader watches the ring, so that the writer may start.
+	Ready atomic.Uint32
+	// Orderly says that the writer's FIN need not be a close: it has shut the
+	// socket down, or no longer sees who does.
+	Orderly atomic.Uint32
+	// CPU is where the writer's end last ran, plus 1.
+	CPU atomic.Uint32
+	// Reason is the first [Reason] given for Frozen.
+	Reason atomic.Uint32
+	_      [40]byte
+}
+
+// The bits of Control.Producer.
+const (
+	Frozen    = 1 << 63 // the ring takes no more bytes, for good
+	Started   = 1 << 62 // Start is valid
+	CountMask = Started - 1
+)
+
+const (
+	// TrialCalls or TrialBytes, whichever comes first, end a connection's trial.
+	TrialCalls = 64
+	TrialBytes = 512 << 10
+
+	// From PaceFrom to PaceUntil bytes, a sender whose offer is open pauses after
+	// every PaceStep. Otherwise a bulk stream would outrun its pairing.
+	PaceFrom  = 1 << 20
+	PaceUntil = 7 << 20
+	PaceStep  = 256 << 10
+	// The pauses, in microseconds, before and after the peer has turned up.
+	PaceAlone = 1000
+	PaceFound = 10000
+	// After pausing in vain a process does not pause alone for this many milliseconds.
+	PaceRest = 3000
+
+	// RoomShare is the fraction of a ring that must be free to wake its writer.
+	RoomShare = 4
+	// A ring that stays full is frozen, because TCP buffers more and programs
+	// rely on it. The milliseconds if the other ring is full too, and if not.
+	StallBoth = 100
+	StallOne  = 1000
+
+	SecretLen  = 32
+	OpeningLen = 32
+)
+
+// A Hello is the first message of a process to its broker.
+type Hello struct {
+	Version uint32
+	Secret  [SecretLen]uint8
+}
+
+// An Offer asks the broker to pair a connection. It carries one end of a new
+// socket pair, the lease, and an O_PATH handle of the TCP socket. The rings are
+// the connection's for as long as the lease is open.
+type Offer struct {
+	Local, Remote Address
+	Sent          Opening
+	Received      Opening
+}
+
+// An Address is one end of a TCP connection. IPv4 is mapped into IPv6.
+type Address struct {
+	IP    [16]uint8
+	Scope uint32
+	Port  uint32
+}
+
+// An Opening is the first bytes of one direction.
+type Opening struct {
+	Len   uint32
+	Bytes [OpeningLen]uint8
+}
+
+// A Message travels on a lease.
+type Message struct {
+	Kind   Kind
+	Bell   Bell   // for KindRings
+	Rx, Tx Place  // for KindRings
+	Before uint64 // for KindRelay: the unread TCP bytes that precede the ring's
+	Taken  uint64 // for KindRelay: the reader's cursor
+}
+
+// A Place is where a ring lies in its DMB.
+type Place struct {
+	Control uint64
+	Data    uint64
+	Size    uint64 // a power of two
+}
+
+// A Kind says what a [Message] means.
+type Kind uint32
+
+// The kinds. Only KindRelay goes to the broker.
+const (
+	KindFound   Kind = iota + 1 // the peer has turned up
+	KindRings                   // with the DMBs of Rx and Tx, and the bell
+	KindLater                   // the offer has expired
+	KindNever                   // the connection cannot be paired
+	KindRelay                   // with the TCP socket, whose ring holds bytes that the shim cannot deliver
+	KindStandIn                 // with the socket that replaces it. Holders only peek at this message
+)
+
+// A Bell says how the two ends use the one descriptor that wakes them. It is
+// always ready, and watched edge-triggered, so that every watcher gets each ring.
+type Bell uint32
+
+// The bells.
+const (
+	// An eventfd in semaphore mode, half full, is two bells: a write is an edge
+	// of EPOLLIN and a read is one of EPOLLOUT.
+	BellWrites Bell = iota + 1 // we ring by writing, and wait for EPOLLOUT
+	BellReads                  // we ring by reading, and wait for EPOLLIN
+	// Either holder of an eventfd can make it block, so different users get a
+	// socket pair. A byte rings it.
+	BellSocket
+)

@@ -1,0 +1,163 @@
+// Where the shim cannot follow, a connection goes back to TCP. If its ring still
+// holds bytes, the broker takes the socket and relays through a stand-in.
+#include "shim.h"
+
+#define EACH_FD(fd, c) \
+	for (int fd = (c)->object.fds == 1 ? (c)->object.fd : 0; fd < table_end && (c)->object.fds > 0; fd++) \
+		if (table[fd] == &(c)->object)
+
+// stay_plain makes this process forget a connection. It never stops counting
+// as a holder, so that no other takes itself for the only one.
+void stay_plain(struct conn *c)
+{
+	lock(&table_lock);
+	c->state = PLAIN;
+	if (!in_vfork()) {
+		restore_entries(c, false);
+		EACH_FD(fd, c)
+			table_put(fd, NULL);
+	}
+	unlock(&table_lock);
+}
+
+static bool is_socket_of(const struct conn *c, int fd)
+{
+	struct stat status;
+	return SYS(fstat, fd, &status) == 0 && status.st_ino == c->inode && S_ISSOCK(status.st_mode);
+}
+
+static void copy_option(int from, int to, int option)
+{
+	struct timeval value;
+	socklen_t len = sizeof value;
+	if (SYS(getsockopt, from, SOL_SOCKET, option, &value, &len) == 0)
+		SYS(setsockopt, to, SOL_SOCKET, option, &value, len);
+}
+
+// let_go takes this process off the rings of a connection that was given back.
+static void let_go(struct conn *c)
+{
+	lock(&table_lock);
+	const bool vforked = in_vfork();
+	if (c->state == ATTACHED && c->shared->relayed) {
+		int stand_in = peek_stand_in(c);
+		if (!vforked && stand_in >= 0)
+			lift_entries(c);
+		EACH_FD(fd, c) {
+			if (!is_socket_of(c, fd))
+				continue;
+			if (stand_in >= 0)
+				SYS(dup3, stand_in, fd, SYS(fcntl, fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
+			else
+				break_connection(c, fd);
+		}
+		if (!vforked && stand_in >= 0)
+			restore_entries(c, true);
+		SYS(close, stand_in);
+	}
+	if (!vforked) // its parent does this for itself
+		stay_plain(c);
+	unlock(&table_lock);
+}
+
+// A connection is finished when TCP alone can give every answer.
+static bool finished(const struct conn *c)
+{
+	const struct shared *s = c->shared;
+	if (!(c->rx.control->producer & FROZEN) || rx_unread(c))
+		return false;
+	uint64_t producer = c->tx.control->producer;
+	return producer & FROZEN && (s->fin_seen || c->tx.control->consumer == (producer & COUNT_MASK)) && !s->reset;
+}
+
+// still_attached brings a connection up to date, at the start of a call.
+bool still_attached(struct conn *c, int fd)
+{
+	if (c->state != ATTACHED)
+		return false;
+	if (!finished(c) && !c->shared->given_back) {
+		announce_ready(c, fd);
+		return true;
+	}
+	KEEP_ERRNO;
+	debug(fd, c->shared->relayed ? "is relayed by the broker" : "is on TCP again");
+	let_go(c);
+	return false;
+}
+
+static void leave_rings(struct conn *c, int fd, enum reason reason)
+{
+	struct shared *s = c->shared;
+	lock(&s->rx_lock);
+	lock(&s->tx_lock);
+	if (!s->given_back) {
+		c->tx.control->orderly = 1;
+		freeze(c, RX, reason);
+		freeze(c, TX, reason);
+		int stand_in = rx_unread(c) ? request_relay(c, fd, rx_before(c)) : -1;
+		if (stand_in >= 0) {
+			SYS(fcntl, stand_in, F_SETFL, SYS(fcntl, fd, F_GETFL) & O_NONBLOCK);
+			copy_option(fd, stand_in, SO_RCVTIMEO);
+			copy_option(fd, stand_in, SO_SNDTIMEO);
+			SYS(close, stand_in);
+			s->relayed = true;
+		} else if (rx_unread(c)) {
+			debug(fd, "is reset: it has unread bytes and no broker to relay them");
+			break_connection(c, fd);
+		}
+		s->given_back = true;
+		ring_self(c);
+	}
+	unlock(&s->tx_lock);
+	unlock(&s->rx_lock);
+}
+
+void give_back(int fd, enum reason reason)
+{
+	CONN_OF(c, fd);
+	if (!c)
+		return;
+	KEEP_ERRNO;
+	lock(&table_lock);
+	if (c->state != ATTACHED) {
+		stay_plain(c);
+	} else if (is_socket_of(c, fd)) { // in a vfork child it may be something else by now
+		debug(fd, "is given back to TCP");
+		leave_rings(c, fd, reason);
+		let_go(c);
+	} else {
+		forget(fd);
+	}
+	unlock(&table_lock);
+}
+
+// give_back_inherited is for just before another program starts.
+void give_back_inherited(void)
+{
+	KEEP_ERRNO;
+	for (int fd = 0; fd < table_end; fd++)
+		if (kind_of(fd) == CONN && SYS(fcntl, fd, F_GETFD) == 0)
+			give_back(fd, REASON_EXEC);
+}
+
+void give_back_all(enum reason reason)
+{
+	for (int fd = 0; fd < table_end; fd++)
+		give_back(fd, reason);
+}
+
+void give_back_rights(const struct msghdr *msg)
+{
+	if (!table_end || !msg || !msg->msg_control)
+		return;
+	const char *end = (const char *)msg->msg_control + msg->msg_controllen;
+	for (struct cmsghdr *h = CMSG_FIRSTHDR(msg); h; h = CMSG_NXTHDR((struct msghdr *)msg, h)) {
+		if (h->cmsg_level != SOL_SOCKET || h->cmsg_type != SCM_RIGHTS || h->cmsg_len > (size_t)(end - (char *)h))
+			continue;
+		for (size_t at = CMSG_LEN(0); at + sizeof(int) <= h->cmsg_len; at += sizeof(int)) {
+			int fd;
+			memcpy(&fd, (char *)h + at, sizeof fd);
+			give_back(fd, REASON_PASSED);
+		}
+	}
+}

@@ -1,0 +1,135 @@
+// Code generated from internal/promote/layout by go generate. DO NOT EDIT.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define LAYOUT_VERSION 1UL
+#define FROZEN 9223372036854775808UL
+#define STARTED 4611686018427387904UL
+#define COUNT_MASK 4611686018427387903UL
+#define TRIAL_CALLS 64UL
+#define TRIAL_BYTES 524288UL
+#define PACE_FROM 1048576UL
+#define PACE_UNTIL 7340032UL
+#define PACE_STEP 262144UL
+#define PACE_ALONE_US 1000UL
+#define PACE_FOUND_US 10000UL
+#define PACE_REST_MS 3000UL
+#define ROOM_SHARE 4UL
+#define STALL_BOTH_MS 100UL
+#define STALL_ONE_MS 1000UL
+#define SECRET_LEN 32UL
+#define OPENING_LEN 32UL
+#define KIND_FOUND 1UL
+#define KIND_RINGS 2UL
+#define KIND_LATER 3UL
+#define KIND_NEVER 4UL
+#define KIND_RELAY 5UL
+#define KIND_STAND_IN 6UL
+#define BELL_WRITES 1UL
+#define BELL_READS 2UL
+#define BELL_SOCKET 3UL
+
+enum reason {
+	REASON_NONE,
+	REASON_SHUTDOWN,
+	REASON_CLOSED,
+	REASON_UNSEEN,
+	REASON_STALLED,
+	REASON_EXEC,
+	REASON_PASSED,
+	REASON_STDIO,
+	REASON_FEATURE,
+	REASON_RESOURCES,
+	REASON_CORRUPT,
+};
+
+struct control {
+	_Atomic uint64_t producer;
+	_Atomic uint64_t start;
+	uint8_t pad16[48];
+	_Atomic uint64_t consumer;
+	uint8_t pad72[56];
+	_Atomic uint32_t want_data;
+	_Atomic uint32_t want_room;
+	_Atomic uint32_t ready;
+	_Atomic uint32_t orderly;
+	_Atomic uint32_t cpu;
+	_Atomic uint32_t reason;
+	uint8_t pad152[40];
+};
+_Static_assert(sizeof(struct control) == 192, "layout");
+_Static_assert(offsetof(struct control, producer) == 0, "layout");
+_Static_assert(offsetof(struct control, start) == 8, "layout");
+_Static_assert(offsetof(struct control, consumer) == 64, "layout");
+_Static_assert(offsetof(struct control, want_data) == 128, "layout");
+_Static_assert(offsetof(struct control, want_room) == 132, "layout");
+_Static_assert(offsetof(struct control, ready) == 136, "layout");
+_Static_assert(offsetof(struct control, orderly) == 140, "layout");
+_Static_assert(offsetof(struct control, cpu) == 144, "layout");
+_Static_assert(offsetof(struct control, reason) == 148, "layout");
+
+struct hello {
+	uint32_t version;
+	uint8_t secret[32];
+};
+_Static_assert(sizeof(struct hello) == 36, "layout");
+_Static_assert(offsetof(struct hello, version) == 0, "layout");
+_Static_assert(offsetof(struct hello, secret) == 4, "layout");
+
+struct address {
+	uint8_t ip[16];
+	uint32_t scope;
+	uint32_t port;
+};
+_Static_assert(sizeof(struct address) == 24, "layout");
+_Static_assert(offsetof(struct address, ip) == 0, "layout");
+_Static_assert(offsetof(struct address, scope) == 16, "layout");
+_Static_assert(offsetof(struct address, port) == 20, "layout");
+
+struct opening {
+	uint32_t len;
+	uint8_t bytes[32];
+};
+_Static_assert(sizeof(struct opening) == 36, "layout");
+_Static_assert(offsetof(struct opening, len) == 0, "layout");
+_Static_assert(offsetof(struct opening, bytes) == 4, "layout");
+
+struct offer {
+	struct address local;
+	struct address remote;
+	struct opening sent;
+	struct opening received;
+};
+_Static_assert(sizeof(struct offer) == 120, "layout");
+_Static_assert(offsetof(struct offer, local) == 0, "layout");
+_Static_assert(offsetof(struct offer, remote) == 24, "layout");
+_Static_assert(offsetof(struct offer, sent) == 48, "layout");
+_Static_assert(offsetof(struct offer, received) == 84, "layout");
+
+struct place {
+	uint64_t control;
+	uint64_t data;
+	uint64_t size;
+};
+_Static_assert(sizeof(struct place) == 24, "layout");
+_Static_assert(offsetof(struct place, control) == 0, "layout");
+_Static_assert(offsetof(struct place, data) == 8, "layout");
+_Static_assert(offsetof(struct place, size) == 16, "layout");
+
+struct message {
+	uint32_t kind;
+	uint32_t bell;
+	struct place rx;
+	struct place tx;
+	uint64_t before;
+	uint64_t taken;
+};
+_Static_assert(sizeof(struct message) == 72, "layout");
+_Static_assert(offsetof(struct message, kind) == 0, "layout");
+_Static_assert(offsetof(struct message, bell) == 4, "layout");
+_Static_assert(offsetof(struct message, rx) == 8, "layout");
+_Static_assert(offsetof(struct message, tx) == 32, "layout");
+_Static_assert(offsetof(struct message, before) == 56, "layout");
+_Static_assert(offsetof(struct message, taken) == 64, "layout");
