@@ -1,0 +1,268 @@
+package linkgroup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/smcnet/smcnet/clc"
+	"github.com/smcnet/smcnet/rdma"
+)
+
+// RoCE owns the SMC-R link groups of a stack. It is safe for concurrent use.
+//
+// Locks are taken in the order roceDevice.dispatching, those of a stream,
+// RoCE.mu, roceGroup.mu, and then the rest, under which no other is taken.
+type RoCE struct {
+	config  RoCEConfig
+	keepers sync.WaitGroup // one goroutine a group
+
+	mu      sync.Mutex
+	devices []*roceDevice // guarded by mu; replaced, never changed
+	groups  []*roceGroup  // guarded by mu; oldest first, until their links are gone
+	lastID  uint32        // guarded by mu
+	closing bool          // guarded by mu
+}
+
+var (
+	errShutdown      = errors.New("the stack is shutting down")
+	errDeviceRemoved = errors.New("the RoCE device has been removed")
+)
+
+// NewRoCE returns a RoCE with no devices.
+func NewRoCE(config RoCEConfig) (*RoCE, error) {
+	if err := config.normalize(); err != nil {
+		return nil, err
+	}
+	return &RoCE{config: config}, nil
+}
+
+// PeerID returns the stack's own ID.
+func (m *RoCE) PeerID() clc.PeerID { return m.config.PeerID }
+
+// AddDevice puts a device to use. The links of a group are all on devices with
+// the same pnet, which is a PNET-ID or any other name for a network.
+func (m *RoCE) AddDevice(d rdma.Device, pnet string) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.closing {
+		return errShutdown
+	}
+	if m.device(d) != nil {
+		return fmt.Errorf("RoCE device %s is already in use", d.Port().Device)
+	}
+	dev, err := newRoCEDevice(m, d, pnet)
+	if err != nil {
+		return err
+	}
+	m.devices = append(slices.Clone(m.devices), dev)
+	for _, g := range m.groups {
+		g.portChanged(dev, true)
+	}
+	return nil
+}
+
+// RemoveDevice ends a device's links, and returns when the caller may close it.
+// Connections move to another link, or are reset if there is none.
+func (m *RoCE) RemoveDevice(d rdma.Device) {
+	m.mu.Lock()
+	dev := m.device(d)
+	m.devices = slices.DeleteFunc(slices.Clone(m.devices), func(other *roceDevice) bool { return other == dev })
+	m.mu.Unlock()
+	if dev == nil {
+		return
+	}
+	dev.refuseLinks()
+	for _, g := range m.allGroups() {
+		g.loseDevice(dev)
+	}
+	dev.close()
+}
+
+// device needs mu.
+func (m *RoCE) device(d rdma.Device) *roceDevice {
+	for _, dev := range m.devices {
+		if dev.verbs == d {
+			return dev
+		}
+	}
+	return nil
+}
+
+func (m *RoCE) allDevices() []*roceDevice {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.devices
+}
+
+func (m *RoCE) allGroups() []*roceGroup {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return slices.Clone(m.groups)
+}
+
+// Devices returns the devices in use.
+func (m *RoCE) Devices() (devices []rdma.Device) {
+	for _, dev := range m.allDevices() {
+		devices = append(devices, dev.verbs)
+	}
+	return devices
+}
+
+// Busy reports whether a device has links.
+func (m *RoCE) Busy(d rdma.Device) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	dev := m.device(d)
+	return dev != nil && len(*dev.links.Load()) > 0
+}
+
+// Shutdown refuses new connections, waits for the others to finish, ends the
+// link groups and removes the devices. Close the streams first.
+//
+// Linux discards unread data when a link group ends, so a connection to a
+// foreign peer is finished only when the peer has closed it too. If ctx ends
+// first, what is left is reset and the error says so.
+func (m *RoCE) Shutdown(ctx context.Context) error {
+	m.mu.Lock()
+	m.closing = true
+	m.mu.Unlock()
+	groups := m.allGroups()
+	errs := make([]error, len(groups))
+	var wg sync.WaitGroup
+	for i, g := range groups {
+		wg.Go(func() { errs[i] = g.shutdown(ctx) })
+	}
+	wg.Wait()
+	for _, d := range m.Devices() {
+		m.RemoveDevice(d)
+	}
+	return errors.Join(errs...)
+}
+
+// Wait returns when every group has been freed: once the devices are removed
+// and the streams closed.
+func (m *RoCE) Wait() { m.keepers.Wait() }
+
+// Offer is the server's first step: it reserves buffers for a client, in a link
+// group that has room or else in a new one on d. Its errors are [DeclineError]s.
+func (m *RoCE) Offer(ctx context.Context, d rdma.Device, client RoCEPeer, sizes RoCESizes) (*RoCEConn, error) {
+	for {
+		g, first, err := m.enterAsServer(d, client)
+		if err != nil {
+			return nil, err
+		}
+		if first {
+			return g.reserve(ctx, g.first, true, sizes)
+		}
+		if err = g.awaitUsable(ctx); err == nil {
+			return g.reserve(ctx, nil, false, sizes)
+		}
+		g.leave()
+		// The next group would meet the same silence.
+		if errors.Is(err, errUnconfirmed) || ctx.Err() != nil {
+			return nil, &DeclineError{clc.DiagTimeoutCL, err}
+		}
+	}
+}
+
+// enterAsServer finds or makes a group, and counts the caller as a user of it.
+func (m *RoCE) enterAsServer(d rdma.Device, client RoCEPeer) (g *roceGroup, first bool, err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	dev, err := m.usable(d)
+	if err != nil {
+		return nil, false, err
+	}
+	for _, g := range m.groups {
+		if g.matches(Server, client) && g.pnet == dev.pnet && g.admit(client.GID) {
+			return g, false, nil
+		}
+	}
+	g, err = m.newGroup(dev, Server, client)
+	return g, true, err
+}
+
+// Join is the client's step: it reserves buffers and connects them to the
+// server's. If the server speaks of a group that is unknown here, the
+// [DeclineError] has the diagnosis for "out of sync".
+func (m *RoCE) Join(ctx context.Context, d rdma.Device, server RoCEPeer, theirs RoCEBuffer, firstContact bool, sizes RoCESizes) (*RoCEConn, error) {
+	if err := theirs.check(); err != nil {
+		return nil, err
+	}
+	l, err := m.enterAsClient(d, server, theirs.end(), firstContact)
+	if err != nil {
+		return nil, err
+	}
+	c, err := l.group.reserve(ctx, l, firstContact, sizes)
+	if err != nil {
+		return nil, err
+	}
+	if err := c.Complete(theirs); err != nil {
+		c.Cancel()
+		return nil, err
+	}
+	c.Buffer.MTU = min(c.Buffer.MTU, theirs.MTU)
+	return c, nil
+}
+
+// enterAsClient returns the link that the server has named, and counts the
+// caller as a user of its group.
+func (m *RoCE) enterAsClient(d rdma.Device, server RoCEPeer, end linkEnd, first bool) (*link, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	dev, err := m.usable(d)
+	if err != nil {
+		return nil, err
+	}
+	if first {
+		g, err := m.newGroup(dev, Client, server)
+		if err != nil {
+			return nil, err
+		}
+		return g.first, nil
+	}
+	for _, g := range m.groups {
+		if g.matches(Client, server) {
+			if l := g.join(end); l != nil {
+				return l, nil
+			}
+		}
+	}
+	return nil, &DeclineError{clc.DiagSyncErr, errors.New("the server reuses a link group that is unknown here")}
+}
+
+// usable needs mu.
+func (m *RoCE) usable(d rdma.Device) (*roceDevice, error) {
+	dev := m.device(d)
+	switch {
+	case m.closing:
+		return nil, &DeclineError{clc.DiagNoSMCRDev, errShutdown}
+	case dev == nil:
+		return nil, &DeclineError{clc.DiagNoSMCRDev, errDeviceRemoved}
+	}
+	return dev, nil
+}
+
+// newGroup needs mu.
+func (m *RoCE) newGroup(dev *roceDevice, role Role, peer RoCEPeer) (*roceGroup, error) {
+	if !dev.up.Load() {
+		return nil, &DeclineError{clc.DiagNoSMCRDev, fmt.Errorf("the port of %s is down", dev.port.Device)}
+	}
+	m.lastID += 256 // as in Linux, which adds the link number to make a link's ID
+	g, err := newRoCEGroup(m, dev, m.lastID, role, peer)
+	if err != nil {
+		return nil, &DeclineError{clc.DiagErrRdyLink, err}
+	}
+	m.groups = append(m.groups, g)
+	m.keepers.Go(g.keep)
+	return g, nil
+}
+
+func (m *RoCE) unlist(g *roceGroup) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.groups = slices.DeleteFunc(m.groups, func(other *roceGroup) bool { return other == g })
+}

@@ -1,0 +1,304 @@
+package linkgroup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/smcnet/smcnet/cdc"
+	"github.com/smcnet/smcnet/llc"
+	"github.com/smcnet/smcnet/rmb"
+)
+
+// A roceGroup is an SMC-R link group: its links, our buffers on them, the
+// peer's rtokens and the connections.
+//
+// It has two goroutines. The keeper (keep) watches the links and frees things,
+// and never waits for the peer. The link worker (work) runs the LLC flows that
+// no handshake asks for.
+type roceGroup struct {
+	owner *RoCE
+	id    uint32
+	role  Role
+	peer  RoCEPeer
+	pnet  string
+	first *link // the link of the first contact
+
+	rings, sendBuffers *rmb.Pool[*roceRegion]
+
+	ctx    context.Context // ends with the group, under mu
+	cancel context.CancelCauseFunc
+	chores chan struct{} // wakes the keeper
+	gone   chan struct{} // closed when the links have been freed
+
+	flows
+
+	// mu also guards the links and connections. It is held while work requests
+	// are posted, and never across a call into a stream that takes a lock.
+	// Release it with unlock if there may be something to send.
+	mu          sync.Mutex
+	links       []*link // those that are not inactive, oldest first
+	dying       []*link // inactive, and not yet freed
+	former      []*link // the latest inactive ones, which a handshake may still name
+	lastLink    rmb.LinkID
+	lastNumber  llc.LinkNumber
+	preferred   *roceDevice // by the operator, or nil
+	regions     []*roceRegion
+	rtokens     rmb.RTokens
+	conns       table[*RoCEConn]
+	lastToken   cdc.AlertToken
+	watched     map[*RoCEConn]struct{} // those that wait for a timer or a test
+	news        []*RoCEConn            // those that the keeper must attend to
+	users       int                    // handshakes and unfinished connections
+	idleSince   time.Time
+	established bool       // the first link has been active
+	retired     bool       // it takes no new connections
+	farewell    llc.Reason // what to tell the peer at the end, or 0
+	peerEnded   bool       // the peer has sent DELETE LINK for all links
+	counters    GroupCounters
+}
+
+var (
+	errIdle        = errors.New("the link group was idle")
+	errOutOfSync   = errors.New("the peer does not know the link group")
+	errUnconfirmed = errors.New("no answer to CONFIRM LINK: UDP to the peer's RoCE port may be blocked")
+)
+
+// newRoCEGroup returns a group with one user.
+func newRoCEGroup(m *RoCE, d *roceDevice, id uint32, role Role, peer RoCEPeer) (g *roceGroup, err error) {
+	if peer.Version != llc.V1 && peer.Version != llc.V2 {
+		return nil, fmt.Errorf("there is no SMC-R version %d", peer.Version)
+	}
+	g = &roceGroup{
+		owner: m, id: id, role: role, peer: peer, pnet: d.pnet, users: 1,
+		chores: make(chan struct{}, 1), gone: make(chan struct{}), flows: newFlows(),
+		watched: map[*RoCEConn]struct{}{},
+	}
+	g.ctx, g.cancel = context.WithCancelCause(context.Background())
+	g.rings = rmb.NewPool(m.config.Budget, g.newRMB)
+	g.sendBuffers = rmb.NewPool(m.config.Budget, g.newSendRegion)
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.first, err = g.newLink(d); err != nil {
+		g.cancel(err)
+		return nil, err
+	}
+	if role == Server {
+		g.first.number = g.nextNumber()
+	}
+	return g, nil
+}
+
+func (g *roceGroup) cause() error { return context.Cause(g.ctx) }
+
+// unlock posts whatever is due and releases mu.
+func (g *roceGroup) unlock() {
+	for i := 0; i < len(g.links); i++ {
+		l := g.links[i]
+		if err := l.post(); err != nil {
+			g.dropLink(l, llc.ReasonLostPath, err)
+			i = -1 // its connections have moved
+		}
+	}
+	g.mu.Unlock()
+}
+
+func (g *roceGroup) matches(role Role, peer RoCEPeer) bool {
+	return g.role == role && g.peer.ID == peer.ID && g.peer.Version == peer.Version && g.peer.Foreign == peer.Foreign
+}
+
+// anonymous reports whether the peer can be told from others only by its GID.
+func (g *roceGroup) anonymous() bool { return g.peer.ID == RoCEPeer{}.ID }
+
+// admit counts a server's handshake as a user, if the group can take it.
+func (g *roceGroup) admit(client [16]byte) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	reaches := func(l *link) bool { return l.peer.GID == client }
+	switch {
+	case g.ctx.Err() != nil, g.retired, g.users >= g.peer.maxConns(), g.rtokens.Len() == rmb.MaxRMBs:
+	case g.anonymous() && g.peer.GID != client && !slices.ContainsFunc(g.links, reaches):
+	case g.established && !slices.ContainsFunc(g.links, (*link).sound):
+	default:
+		g.users++
+		return true
+	}
+	return false
+}
+
+// awaitUsable waits for the group's first contact to end. An anonymous client
+// may have restarted unnoticed, so it must also answer a test.
+func (g *roceGroup) awaitUsable(ctx context.Context) error {
+	select {
+	case <-g.first.confirmed:
+	case <-g.ctx.Done():
+		return g.cause()
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	if !g.anonymous() {
+		return nil
+	}
+	testCtx, cancel := context.WithTimeoutCause(ctx, time.Second, errNoAnswer)
+	defer cancel()
+	err := g.test(testCtx)
+	if errors.Is(err, errNoAnswer) {
+		g.mu.Lock()
+		g.retired = true
+		g.mu.Unlock()
+	}
+	return err
+}
+
+// join returns the link that a server has named, even an inactive one, and
+// counts a client's handshake as a user. It returns nil if there is none.
+func (g *roceGroup) join(server linkEnd) *link {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for _, links := range [][]*link{g.links, g.former} {
+		for _, l := range links {
+			if l.reaches(server) && g.ctx.Err() == nil {
+				g.users++
+				return l
+			}
+		}
+	}
+	return nil
+}
+
+func (g *roceGroup) leave() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.dropUser()
+}
+
+// dropUser needs mu.
+func (g *roceGroup) dropUser() {
+	if g.users--; g.users == 0 {
+		g.idleSince = time.Now()
+		if g.ctx.Err() != nil {
+			nudge(g.chores)
+		}
+	}
+}
+
+// end stops the group and leaves the rest to the keeper, which gives the peer
+// the reason unless that is 0. The caller holds mu.
+func (g *roceGroup) end(reason llc.Reason, cause error) {
+	if g.ctx.Err() == nil {
+		g.farewell = reason
+		g.cancel(cause)
+	}
+}
+
+func (g *roceGroup) terminate(reason llc.Reason, cause error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.end(reason, cause)
+}
+
+// keep runs the group's life, and frees everything when the group has ended
+// and its last user has left.
+func (g *roceGroup) keep() {
+	var worker sync.WaitGroup
+	worker.Go(g.work)
+	g.watch()
+	g.sayFarewell()
+
+	g.mu.Lock()
+	for len(g.links) > 0 {
+		g.deactivate(g.links[0])
+	}
+	g.mu.Unlock()
+	g.doChores()
+	g.mu.Lock()
+	for _, c := range g.connections() {
+		c.lose(g.cause())
+	}
+	g.mu.Unlock()
+	g.doChores()
+	worker.Wait()
+	g.owner.unlist(g)
+	close(g.gone)
+
+	for !g.holds(func() bool { return g.users == 0 }) {
+		<-g.chores
+		g.doChores()
+	}
+	g.rings.Close()
+	g.sendBuffers.Close()
+}
+
+// doChores does what cannot be done under mu or while dispatching.
+func (g *roceGroup) doChores() {
+	g.mu.Lock()
+	dying, news := slices.Clone(g.dying), g.news
+	g.news = nil
+	doubts := map[*RoCEConn]*doubt{}
+	for _, c := range news {
+		if c.rx.doubt != nil {
+			doubts[c] = c.rx.doubt
+		}
+	}
+	g.mu.Unlock()
+
+	// What a link's device has acknowledged, the peer will not send again.
+	if len(dying) > 0 || len(doubts) > 0 {
+		g.drain()
+	}
+	g.mu.Lock()
+	g.dying = slices.Delete(g.dying, 0, len(dying))
+	for _, l := range dying {
+		l.free()
+		l.device.detach(l)
+	}
+	broken := make([]bool, len(news))
+	for i, c := range news {
+		if d := doubts[c]; d != nil && d == c.rx.doubt {
+			c.resolveDoubt()
+		}
+		broken[i] = c.broken != nil
+	}
+	g.unlock()
+
+	for i, c := range news {
+		if broken[i] {
+			c.stream.fail(false)
+		}
+		c.stream.signal()
+	}
+}
+
+// drain dispatches the completions of all the group's devices.
+func (g *roceGroup) drain() {
+	g.mu.Lock()
+	links := slices.Concat(g.links, g.dying)
+	g.mu.Unlock()
+	for _, l := range links {
+		l.device.drain()
+	}
+}
+
+// attend hands a connection to the keeper. The caller holds mu.
+func (g *roceGroup) attend(c *RoCEConn) {
+	g.news = append(g.news, c)
+	nudge(g.chores)
+}
+
+// connections needs mu.
+func (g *roceGroup) connections() []*RoCEConn {
+	conns := make([]*RoCEConn, 0, g.conns.Len())
+	for _, c := range g.conns.All() {
+		conns = append(conns, c)
+	}
+	return conns
+}
+
+func (g *roceGroup) holds(condition func() bool) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return condition()
+}

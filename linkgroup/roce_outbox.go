@@ -1,0 +1,163 @@
+package linkgroup
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/smcnet/smcnet/cdc"
+	"github.com/smcnet/smcnet/llc"
+	"github.com/smcnet/smcnet/rdma"
+)
+
+// maxBacklog bounds the LLC messages that wait for the send queue.
+const maxBacklog = 1024
+
+var errBacklog = errors.New("the peer sends LLC requests and takes no responses")
+
+// An outbox is the sending side of a link. Every SEND is signalled, so
+// completions match flights one for one. It is guarded by group.mu.
+type outbox struct {
+	llc   [][]byte    // encoded messages, which go first
+	ready []*RoCEConn // those with a message due, in order of turn
+
+	flights      []flight // a ring of the unacknowledged SENDs
+	oldest, size int
+	longInFlight bool // Linux can take only one long message at a time
+
+	// The batch that is being built.
+	writes, sends []rdma.SendWR
+	encoded       []byte
+}
+
+// A flight is an unacknowledged SEND.
+type flight struct {
+	conn *RoCEConn // nil for LLC
+	announcement
+	hurried, long bool
+}
+
+func (o *outbox) init(depths queueDepths) {
+	o.flights = make([]flight, depths.sends)
+	o.writes = make([]rdma.SendWR, 0, depths.requests())
+	o.sends = make([]rdma.SendWR, 0, depths.sends)
+	o.encoded = make([]byte, 0, depths.sends*cdc.MessageLen)
+}
+
+func (o *outbox) empty() bool { return o.size == 0 && len(o.llc) == 0 }
+func (o *outbox) full() bool  { return o.size == len(o.flights) }
+
+func (o *outbox) enqueue(c *RoCEConn) {
+	c.tx.queued = true
+	o.ready = append(o.ready, c)
+}
+
+func (o *outbox) withdraw(c *RoCEConn) {
+	if c.tx.queued {
+		c.tx.queued = false
+		o.ready = slices.DeleteFunc(o.ready, func(other *RoCEConn) bool { return other == c })
+	}
+}
+
+func (o *outbox) addWrite(wr rdma.SendWR) { o.writes = append(o.writes, wr) }
+
+func (o *outbox) addSend(wr rdma.SendWR, f flight) {
+	wr.Op = rdma.OpSend
+	wr.Flags |= rdma.Signaled | rdma.Solicited
+	o.sends = append(o.sends, wr)
+	o.flights[(o.oldest+o.size)%len(o.flights)] = f
+	o.size++
+}
+
+func (o *outbox) addCDC(c *RoCEConn, m cdc.Message, a announcement, hurried bool) {
+	flags := rdma.Inline
+	if c.tx.inFlight++; hurried {
+		c.tx.hurried++
+	} else {
+		flags |= rdma.Unhurried
+	}
+	start := len(o.encoded)
+	o.encoded = m.Append(o.encoded)
+	o.addSend(rdma.SendWR{Flags: flags, Buf: o.encoded[start:]}, flight{conn: c, announcement: a, hurried: hurried})
+	c.link.counters.CDCSent++
+}
+
+// send queues an LLC message, which leaves when group.mu is released.
+func (l *link) send(m llc.Message) {
+	if l.state != LinkInactive {
+		l.out.llc = append(l.out.llc, m.Append(nil, l.group.peer.Version))
+		l.counters.LLCSent++
+	}
+}
+
+// post gives the device one batch with all that is due and fits.
+func (l *link) post() error {
+	o := &l.out
+	if len(o.llc) == 0 && len(o.ready) == 0 {
+		return nil
+	}
+	if len(o.llc) > maxBacklog {
+		return errBacklog
+	}
+	l.addLLC()
+	// A DELETE LINK must not be overtaken by the replay that it makes safe.
+	if len(o.llc) == 0 {
+		l.addCDCs()
+	}
+	if len(o.sends) == 0 {
+		return nil
+	}
+	if o.size > len(o.flights)/2 {
+		o.sends[len(o.sends)-1].Flags &^= rdma.Unhurried
+	}
+	err := l.qp.PostSend(append(o.writes, o.sends...))
+	o.writes, o.sends, o.encoded = o.writes[:0], o.sends[:0], o.encoded[:0]
+	return err
+}
+
+func (l *link) addLLC() {
+	o := &l.out
+	for ; len(o.llc) > 0 && !o.full(); o.llc = o.llc[1:] {
+		switch m := o.llc[0]; {
+		case len(m) <= rdma.MaxInline:
+			o.addSend(rdma.SendWR{Flags: rdma.Inline, Buf: m}, flight{})
+		case o.longInFlight:
+			return
+		default:
+			o.longInFlight = true
+			buf := l.message(l.depths.receives)
+			o.addSend(rdma.SendWR{Buf: buf[:copy(buf, m)], LKey: l.messageKey}, flight{long: true})
+		}
+	}
+}
+
+func (l *link) addCDCs() {
+	o := &l.out
+	n := 0
+	for ; n < len(o.ready) && !o.full(); n++ {
+		c := o.ready[n]
+		for c.due() && !o.full() {
+			c.emit()
+		}
+		c.tx.queued = false
+		c.schedule()
+	}
+	o.ready = slices.Delete(o.ready, 0, n)
+}
+
+// acknowledged takes in the completion of the oldest SEND.
+func (l *link) acknowledged() {
+	o := &l.out
+	if l.state == LinkInactive || o.size == 0 {
+		return // its connections have been rewound
+	}
+	f := o.flights[o.oldest]
+	o.flights[o.oldest] = flight{}
+	o.oldest, o.size = (o.oldest+1)%len(o.flights), o.size-1
+	l.health.acks++
+	if f.long {
+		o.longInFlight = false
+	}
+	if f.conn != nil {
+		f.conn.acknowledged(f.announcement, f.hurried)
+	}
+}
