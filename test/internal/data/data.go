@@ -3,6 +3,7 @@ package data
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -18,6 +19,9 @@ var block = sync.OnceValue(func() []byte {
 	_, _ = rand.NewChaCha8([32]byte{}).Read(b) // never fails
 	return b
 })
+
+// ErrCorrupt is the error of writing the wrong bytes to a Stream.
+var ErrCorrupt = errors.New("the data is not what was sent")
 
 // A Stream is endless. Reading from it gives its next bytes, and writing to it
 // fails unless they are its next bytes.
@@ -49,7 +53,7 @@ func (s *Stream) Write(p []byte) (n int, err error) {
 	for n < len(p) {
 		k := min(len(p)-n, len(s.rest()))
 		if !bytes.Equal(p[n:n+k], s.rest()[:k]) {
-			return n, fmt.Errorf("CORRUPT: the %d bytes from offset %d are not those that were sent", k, s.position)
+			return n, fmt.Errorf("%w: %d bytes from offset %d", ErrCorrupt, k, s.position)
 		}
 		n, s.position = n+k, s.position+int64(k)
 	}

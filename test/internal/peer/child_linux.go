@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/rpc"
 	"os"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -19,8 +20,9 @@ import (
 
 const bePeer = "be-peer"
 
-// Main returns at once in a test. In a process made by [Start] it never does.
-func Main() {
+// Main returns at once in a test. In a process made by [Start] it never does,
+// and the methods of services can be reached through [Process.Call].
+func Main(services ...any) {
 	if len(os.Args) != 3 || os.Args[1] != bePeer {
 		return
 	}
@@ -28,7 +30,11 @@ func Main() {
 	if os.Args[2] == "true" {
 		c.listen, c.dial = net.Listen, net.Dial
 	}
-	if err := rpc.RegisterName("Peer", c); err != nil {
+	err := rpc.RegisterName("Peer", c)
+	for _, service := range services {
+		err = errors.Join(err, rpc.Register(service))
+	}
+	if err != nil {
 		panic(err)
 	}
 	rpc.ServeConn(pipes{lifeline{}, os.Stdout})
@@ -76,7 +82,7 @@ type child struct {
 	listen func(network, address string) (net.Listener, error)
 	dial   func(network, address string) (net.Conn, error)
 
-	listeners, conns sync.Map // by address, and by number
+	listeners, conns sync.Map // by port, and by number
 	last             atomic.Int64
 	ballast          []int // descriptors
 }
@@ -115,11 +121,11 @@ func (c *child) do(r Request, reply *Reply) error {
 		l, err := c.listen("tcp", r.Address)
 		if err == nil {
 			reply.Address = l.Addr().String()
-			c.listeners.Store(reply.Address, l)
+			c.listeners.Store(port(reply.Address), l)
 		}
 		return err
 	case "accept":
-		l, _ := c.listeners.Load(r.Address)
+		l, _ := c.listeners.Load(port(r.Address))
 		return keep(l.(net.Listener).Accept())
 	case "dial":
 		return keep(c.dial("tcp", r.Address))
@@ -131,6 +137,8 @@ func (c *child) do(r Request, reply *Reply) error {
 	found, _ := c.conns.Load(r.Conn)
 	return found.(*conn).do(r, reply)
 }
+
+func port(address string) string { return address[strings.LastIndex(address, ":")+1:] }
 
 func (c *conn) do(r Request, reply *Reply) (err error) {
 	hash := sha256.New()

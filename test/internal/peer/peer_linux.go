@@ -65,10 +65,6 @@ func Start(t testing.TB, o Options) *Process {
 	require.NoError(t, o.Within(cmd.Start))
 	p := &Process{t, cmd, rpc.NewClient(pipes{out, in}), sync.OnceValue(cmd.Wait)}
 	t.Cleanup(func() {
-		if t.Failed() && os.Getenv("PEER_STACKS") != "" && cmd.Process.Signal(syscall.SIGQUIT) == nil {
-			_ = cmd.Process.Signal(syscall.SIGCONT)
-			_ = p.wait()
-		}
 		p.Kill()
 		if cmd.ProcessState.ExitCode() > 0 {
 			t.Errorf("peer %d: %v", p.PID(), cmd.ProcessState)
@@ -84,6 +80,12 @@ func (p *Process) PID() int { return p.cmd.Process.Pid }
 func (p *Process) Kill() {
 	_ = p.cmd.Process.Kill() // it may have exited
 	_ = p.wait()
+}
+
+// DumpStacks ends the process with SIGQUIT, which shows where its goroutines are.
+func (p *Process) DumpStacks() {
+	_ = p.cmd.Process.Signal(syscall.SIGQUIT) // it may have exited
+	_ = p.cmd.Process.Signal(syscall.SIGCONT)
 }
 
 // Exit makes the process exit without closing anything, and waits for that.
@@ -107,6 +109,9 @@ func (p *Process) Stop() {
 // Continue undoes Stop.
 func (p *Process) Continue() { require.NoError(p.t, p.cmd.Process.Signal(syscall.SIGCONT)) }
 
+// Call calls a method of a service that was given to Main.
+func (p *Process) Call(method string, args, reply any) error { return p.rpc.Call(method, args, reply) }
+
 func (p *Process) call(r Request) Reply {
 	var reply Reply
 	if err := p.rpc.Call("Peer.Do", r, &reply); err != nil {
@@ -128,7 +133,7 @@ func (p *Process) Listen(address string) string {
 	return p.must(Request{Op: "listen", Address: address}).Address
 }
 
-// Accept accepts from the listener on that address.
+// Accept accepts from the listener on that address's port.
 func (p *Process) Accept(address string) *Conn {
 	p.t.Helper()
 	r := p.must(Request{Op: "accept", Address: address})
