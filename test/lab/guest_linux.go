@@ -18,8 +18,10 @@ import (
 // A Guest is one of the lab's virtual machines.
 type Guest int
 
-// The guests. Guest2 exists if [Options.Guests] is 2.
+// The guests. Guest2 exists if [Options.Guests] is 2. Host is no guest, but has
+// addresses and runs commands as they do.
 const (
+	Host   Guest = 0
 	Guest1 Guest = 1
 	Guest2 Guest = 2
 )
@@ -29,10 +31,10 @@ const (
 const HostInterface = "lab0"
 
 // HostIPv4 returns the host's first (card 0) or second (card 1) IPv4 address.
-func HostIPv4(card int) netip.Addr { return Guest(0).IPv4(card) }
+func HostIPv4(card int) netip.Addr { return Host.IPv4(card) }
 
 // HostIPv6 is [HostIPv4] for IPv6.
-func HostIPv6(card int) netip.Addr { return Guest(0).IPv6(card) }
+func HostIPv6(card int) netip.Addr { return Host.IPv6(card) }
 
 // IPv4 returns the address of the guest's card 0 or 1.
 func (g Guest) IPv4(card int) netip.Addr {
@@ -119,6 +121,11 @@ func (g Guest) start(command string) (*Job, error) {
 }
 
 func (g Guest) shell(command string) *exec.Cmd {
+	if g == Host {
+		cmd := exec.Command("bash", "-c", command)
+		cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+		return cmd
+	}
 	return exec.Command("lab-guest", strconv.Itoa(int(g)), command)
 }
 
