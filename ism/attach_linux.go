@@ -75,6 +75,7 @@ type attachment struct {
 	header *header
 	pages  []byte
 	signal SignalIndex
+	copier copier
 }
 
 func (p *peer) AttachDMB(t Token, index int) (Attachment, error) {
@@ -88,7 +89,7 @@ func (p *peer) AttachDMB(t Token, index int) (Attachment, error) {
 		return nil, ErrRange
 	}
 	r.attachments++
-	return &attachment{p, r, r.memory.header(index), r.memory.pages(index, r.size), r.first + SignalIndex(index)}, nil
+	return &attachment{p, r, r.memory.header(index), r.memory.pages(index, r.size), r.first + SignalIndex(index), copier{}}, nil
 }
 
 func (a *attachment) Size() int { return len(a.pages) }
@@ -101,7 +102,7 @@ func (a *attachment) MoveData(signal bool, offset int, p []byte) error {
 		return ErrRange
 	}
 	if offset >= cdc.SlotLen {
-		copy(a.pages[offset-cdc.SlotLen:], p)
+		a.copier.copy(a.pages[offset-cdc.SlotLen:], p)
 	} else {
 		if offset%8 != 0 || len(p)%8 != 0 || offset+len(p) > cdc.SlotLen {
 			return ErrRange

@@ -147,6 +147,7 @@ type Attachment interface {
 	// MoveData copies p to offset in the element. Writes to the slot are whole
 	// words, stored in rising order. A signal is seen after this write and all
 	// earlier ones. Signals merge. A write that does not fit fails whole.
+	// Writes of data must not overlap in time.
 	MoveData(signal bool, offset int, p []byte) error
 	// Progress returns the producer word last written, and the owner's note.
 	Progress() (producer, note cdc.Word)
