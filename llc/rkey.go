@@ -101,11 +101,15 @@ type DeleteRKey struct {
 	// top, and in version 2 their number.
 	Errors uint8
 	// RKeys are as on the link that carries the message, and at most 8 in
-	// version 1. A version 2 response has zeros, of which only the count is sent.
+	// version 1. A version 2 response keeps their count but never grows past
+	// MinLen, and Linux sends zeros in it.
 	RKeys []rdma.RKey
 }
 
-const maxDeleteV1 = 8
+const (
+	maxDeleteV1     = 8
+	maxDeleteEchoed = (MinLen - 8) / 4
+)
 
 // Type implements [Message].
 func (DeleteRKey) Type() Type { return TypeDeleteRKey }
@@ -118,7 +122,7 @@ func (m DeleteRKey) Append(b []byte, v Version) []byte {
 	}
 	count := byte(len(keys))
 	if v == V2 && m.Response {
-		keys = nil
+		keys = atMost(keys, maxDeleteEchoed)
 	}
 	b, w := m.begin(b, m.Type(), v, 8+4*len(keys))
 	w[3] |= flag(m.Negative, flagNegative)
@@ -131,13 +135,14 @@ func (m DeleteRKey) Append(b []byte, v Version) []byte {
 
 func parseDeleteRKey(h Header, b []byte, v Version) (DeleteRKey, bool) {
 	m := DeleteRKey{Header: h, Negative: b[3]&flagNegative != 0, Errors: b[5], RKeys: make([]rdma.RKey, b[4])}
-	switch n := len(m.RKeys); {
+	n := len(m.RKeys)
+	switch {
 	case v == V2 && h.Response:
-		return m, true
+		n = min(n, maxDeleteEchoed)
 	case v == V1 && n > maxDeleteV1, len(b) < 8+4*n:
 		return m, false
 	}
-	for i := range m.RKeys {
+	for i := range n {
 		m.RKeys[i] = rdma.RKey(be.Uint32(b[8+4*i:]))
 	}
 	return m, true

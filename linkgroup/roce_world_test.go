@@ -1,0 +1,263 @@
+package linkgroup
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net/netip"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/smcnet/smcnet/clc"
+	"github.com/smcnet/smcnet/internal/simnet"
+	"github.com/smcnet/smcnet/llc"
+	"github.com/smcnet/smcnet/rdma/softroce"
+	"github.com/smcnet/smcnet/rmb"
+)
+
+// A simHost is one stack in a simWorld.
+type simHost struct {
+	*RoCE
+	budget  *rmb.Budget
+	addrs   []netip.Addr
+	devices []*softroce.Device
+}
+
+// A simWorld is a server and a client on a simulated fabric and clock.
+type simWorld struct {
+	t              *testing.T
+	fabric         *simnet.Fabric
+	server, client *simHost
+	terms          RoCEPeer // what CLC would have settled
+	sizes          RoCESizes
+
+	mu      sync.Mutex
+	streams []*Stream
+	hosts   []*simHost
+}
+
+type simOptions struct {
+	seed                         uint64
+	serverDevices, clientDevices int // 0 means 1
+	terms                        RoCEPeer
+}
+
+var twoByTwo = simOptions{serverDevices: 2, clientDevices: 2}
+
+// simulate runs body, and checks that everything is given back afterwards.
+func simulate(t *testing.T, o simOptions, body func(t *testing.T, w *simWorld)) {
+	synctest.Test(t, func(t *testing.T) {
+		w := &simWorld{t: t, fabric: simnet.New(o.seed), terms: o.terms, sizes: RoCESizes{rmb.MinSize, rmb.MinSize}}
+		if w.terms.Version == 0 {
+			w.terms.Version = llc.V2
+		}
+		w.fabric.SetFaults(simnet.Faults{Delay: 50 * time.Microsecond})
+		w.server, w.client = w.newHost(1, o.serverDevices), w.newHost(2, o.clientDevices)
+		defer w.close()
+		body(t, w)
+	})
+}
+
+func (w *simWorld) newHost(number byte, devices int) *simHost {
+	h := &simHost{budget: rmb.NewBudget(1 << 30)}
+	var err error
+	h.RoCE, err = NewRoCE(RoCEConfig{Budget: h.budget, PeerID: clc.PeerID{number, byte(len(w.hosts))}, NoPolling: true})
+	require.NoError(w.t, err)
+	w.hosts = append(w.hosts, h)
+	for range max(devices, 1) {
+		w.addDevice(h, number)
+	}
+	return h
+}
+
+func (w *simWorld) addDevice(h *simHost, number byte) {
+	addr := netip.AddrFrom4([4]byte{10, 0, byte(len(h.addrs)), number})
+	d, err := w.fabric.Open(addr)
+	require.NoError(w.t, err)
+	require.NoError(w.t, h.AddDevice(d, "NET1"))
+	h.addrs, h.devices = append(h.addrs, addr), append(h.devices, d)
+}
+
+// kill ends a host without a word, as the end of its process would.
+func (h *simHost) kill() {
+	for _, d := range h.devices {
+		d.Close()
+	}
+}
+
+func (w *simWorld) close() {
+	var wg sync.WaitGroup
+	for _, s := range w.streams {
+		wg.Go(func() { s.Close() })
+	}
+	wg.Wait()
+	for _, h := range w.hosts {
+		ctx, cancel := context.WithTimeout(context.Background(), 5*time.Minute)
+		assert.NoError(w.t, h.Shutdown(ctx))
+		cancel()
+		h.Wait()
+		h.kill()
+		assert.Zero(w.t, h.budget.Used())
+		assert.Empty(w.t, h.Groups())
+	}
+}
+
+// device is the one that routing would choose.
+func (h *simHost) device() *softroce.Device {
+	for _, d := range h.devices {
+		if d.Port().Up {
+			return d
+		}
+	}
+	return h.devices[0]
+}
+
+func (w *simWorld) asPeer(h *simHost) RoCEPeer {
+	p := w.terms
+	p.ID, p.GID = h.PeerID(), h.device().Port().GID
+	return p
+}
+
+// A simPair is the two ends of a connection.
+type simPair struct {
+	client, server         *Stream
+	clientConn, serverConn *RoCEConn
+}
+
+// handshake does what CLC would.
+func (w *simWorld) handshake() (simPair, error) {
+	ctx := context.Background()
+	s, err := w.server.Offer(ctx, w.server.device(), w.asPeer(w.client), w.sizes)
+	if err != nil {
+		return simPair{}, err
+	}
+	time.Sleep(50 * time.Microsecond)
+	c, err := w.client.Join(ctx, w.client.device(), w.asPeer(w.server), s.Buffer, s.FirstContact, w.sizes)
+	if err != nil {
+		if diagnosisOf(err) == clc.DiagSyncErr {
+			s.OutOfSync()
+		}
+		s.Cancel()
+		return simPair{}, err
+	}
+	time.Sleep(50 * time.Microsecond)
+	declined, decline := context.WithCancel(ctx)
+	defer decline()
+	confirmed := make(chan error)
+	go func() { confirmed <- c.Confirm(declined) }()
+	if err = s.Complete(c.Buffer); err == nil {
+		err = s.Confirm(ctx)
+	}
+	if err != nil {
+		decline()
+		assert.True(w.t, <-confirmed != nil || !s.FirstContact, "the client's Dial returned, and then the server declined")
+		s.Cancel()
+		c.Cancel()
+		return simPair{}, err
+	}
+	if err := <-confirmed; err != nil {
+		assert.ErrorIs(w.t, err, ErrInDoubt, "the server has the connection")
+		s.Abandon()
+		c.Abandon()
+		return simPair{}, err
+	}
+	p := simPair{c.Stream(), s.Stream(), c, s}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.streams = append(w.streams, p.client, p.server)
+	return p, nil
+}
+
+func (w *simWorld) connect() simPair {
+	p, err := w.handshake()
+	require.NoError(w.t, err)
+	return p
+}
+
+func diagnosisOf(err error) clc.Diagnosis {
+	if decline, ok := errors.AsType[*DeclineError](err); ok {
+		return decline.Diagnosis
+	}
+	return 0
+}
+
+func (h *simHost) group(t *testing.T) RoCEGroupInfo {
+	t.Helper()
+	groups := h.Groups()
+	require.Len(t, groups, 1)
+	return groups[0]
+}
+
+func (w *simWorld) requireKinds(server, client GroupKind) {
+	w.t.Helper()
+	require.Equal(w.t, server, w.server.group(w.t).Kind, "server")
+	require.Equal(w.t, client, w.client.group(w.t).Kind, "client")
+}
+
+func simBytes(seed uint64, n int) []byte {
+	b := make([]byte, n)
+	rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8)}).Read(b)
+	return b
+}
+
+// echo sends n bytes there and back in writes of many sizes, with up to pause
+// between them, and closes both ends.
+func (p simPair) echo(seed uint64, n int, pause time.Duration) error {
+	sent := simBytes(seed, n)
+	var errs [3]error
+	var wg sync.WaitGroup
+	wg.Go(func() {
+		_, err := io.CopyBuffer(p.server, p.server, make([]byte, 5000))
+		errs[0] = errors.Join(err, p.server.Close())
+	})
+	wg.Go(func() {
+		r := rand.New(rand.NewPCG(seed, 0))
+		for rest := sent; len(rest) > 0 && errs[1] == nil; {
+			k := min(len(rest), 1+r.IntN(1<<r.IntN(15)))
+			_, errs[1] = p.client.Write(rest[:k])
+			rest = rest[k:]
+			time.Sleep(time.Duration(r.Int64N(int64(pause) + 1)))
+		}
+		p.client.CloseWrite()
+	})
+	got, err := io.ReadAll(p.client)
+	if err == nil && !bytes.Equal(got, sent) {
+		err = fmt.Errorf("%d bytes came back for %d, or they differ", len(got), n)
+	}
+	errs[2] = errors.Join(err, p.client.Close())
+	wg.Wait()
+	return errors.Join(errs[:]...)
+}
+
+// ping sends a few bytes each way.
+func (p simPair) ping(t *testing.T) {
+	t.Helper()
+	for _, way := range [][2]*Stream{{p.client, p.server}, {p.server, p.client}} {
+		_, err := way[0].Write([]byte("ping"))
+		require.NoError(t, err)
+		got := make([]byte, 4)
+		_, err = io.ReadFull(way[1], got)
+		require.NoError(t, err)
+		require.Equal(t, "ping", string(got))
+	}
+}
+
+func (p simPair) close(t *testing.T) {
+	t.Helper()
+	require.NoError(t, p.client.Close())
+	require.NoError(t, p.server.Close())
+}
+
+func bothVersions(t *testing.T, o simOptions, body func(t *testing.T, w *simWorld)) {
+	for _, o.terms.Version = range []llc.Version{llc.V1, llc.V2} {
+		t.Run(fmt.Sprint("v", o.terms.Version), func(t *testing.T) { simulate(t, o, body) })
+	}
+}
