@@ -89,7 +89,7 @@ func echo(c net.Conn, buf []byte) error {
 
 func echoAll(c net.Conn, size int, done *counter) error {
 	for buf := make([]byte, size); ; done.Add(int64(size)) {
-		if err := echo(c, buf); err == io.EOF {
+		if err := echo(c, buf); errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
 			return err
@@ -125,7 +125,7 @@ func sink(c net.Conn, done *counter) error {
 		}
 		received += int64(n)
 		done.Add(int64(n))
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			return binary.Write(c, binary.BigEndian, received)
 		} else if err != nil {
 			return err

@@ -100,7 +100,7 @@ func (p *Process) Stop() {
 	p.t.Helper()
 	require.NoError(p.t, p.cmd.Process.Signal(syscall.SIGSTOP))
 	var err error = unix.EINTR
-	for err == unix.EINTR { //nolint:errorlint // never wrapped
+	for err == unix.EINTR {
 		err = unix.Waitid(unix.P_PID, p.PID(), new(unix.Siginfo), unix.WSTOPPED, nil)
 	}
 	require.NoError(p.t, err)
