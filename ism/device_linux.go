@@ -35,6 +35,7 @@ const (
 type device struct {
 	gid       GID
 	seid      string
+	exporting bool // descriptors of DMBs are kept
 	places    []unixsock.Place
 	listeners []channel
 	acceptors sync.WaitGroup
@@ -56,8 +57,12 @@ type dmbKey struct {
 
 // Open returns a new device that reaches the others in its network namespace
 // and, unless dir is empty, those that share that directory.
-func Open(dir string) (Device, error) {
+func Open(dir string) (Device, error) { return open(dir, false) }
+
+func open(dir string, exporting bool) (Device, error) {
 	d := &device{
+		exporting: exporting,
+
 		gid:     GID{random(), random()},
 		seid:    machineEID(),
 		places:  []unixsock.Place{unixsock.Namespace},

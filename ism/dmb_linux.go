@@ -42,6 +42,7 @@ func (p *peer) RegisterDMB(ctx context.Context, size, count int) (DMB, error) {
 		return nil, ErrNoIndex
 	}
 
+	p.keepFile(fileKey{b.token, true}, fd)
 	err = p.channel.send(message{
 		Kind: kindRegister, Token: b.token,
 		Size: uint32(size), Count: uint16(count), Index: SignalIndex(b.block * maxElements),
@@ -94,6 +95,7 @@ func (b *dmb) Unregister() {
 	// If this cannot be sent, the peer keeps its mapping until the path ends.
 	_ = p.channel.send(message{Kind: kindUnregister, Token: b.token}.encode())
 	b.memory.unmap()
+	p.files.drop(fileKey{b.token, true})
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.indexes[b.block] = false

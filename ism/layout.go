@@ -33,8 +33,13 @@ type header struct {
 	bell atomic.Uint32 // set by the owner to the bell it wants rung, and cleared by the peer
 	_    [124]byte
 	note atomic.Uint64 // written by the owner
-	_    [248]byte
+	_    [56]byte
+	// spare is for a user who moves data without the device: see [Export].
+	spare [SpareLen]byte
 }
+
+// SpareLen is the size of the part of an element's header that the device leaves alone.
+const SpareLen = 192
 
 const (
 	bitmapWords     = maxDMBs * maxElements / 64

@@ -29,6 +29,8 @@ type peer struct {
 	bell        *os.File // our eventfd, or nil
 	theirBell   int      // the remote end's, or -1
 
+	files files
+
 	muted   atomic.Int32
 	handler atomic.Pointer[Handler]
 	ended   chan struct{} // closed when the path's goroutines have done their last work
@@ -170,12 +172,16 @@ func (p *peer) handle(m message, fds []int) error {
 		p.rung()
 	case kindRegister:
 		errno := p.addRemote(m, fds)
+		if errno == 0 {
+			p.keepFile(fileKey{m.Token, false}, fds[0])
+		}
 		// If this cannot be sent, the registration times out.
 		_ = p.channel.send(message{Kind: kindRegistered, Token: m.Token, Code: uint32(errno)}.encode())
 	case kindRegistered:
 		p.answer(m.Token, unix.Errno(m.Code))
 	case kindUnregister:
 		if p.revoke(m.Token) {
+			p.files.drop(fileKey{m.Token, false})
 			p.raise(Event{Type: EventDMB, Token: m.Token})
 		}
 	case kindEvent:
@@ -256,6 +262,7 @@ func (p *peer) Close() {
 	}
 	p.own.unmap()
 	p.theirs.unmap()
+	p.files.dropAll()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, r := range p.remotes {

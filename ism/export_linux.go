@@ -1,0 +1,107 @@
+package ism
+
+import (
+	"errors"
+	"os"
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// OpenExporting is [Open] for a device whose elements can be exported. It costs
+// a descriptor for each DMB.
+func OpenExporting(dir string) (Device, error) { return open(dir, true) }
+
+// An Export is an element for a user who moves data without the device, perhaps
+// in another process. It is valid for as long as the element or attachment is.
+type Export struct {
+	// Spare is a part of the header that the device neither uses nor resets. It
+	// is aligned to a cache line. Pages is the data, with no room taken for a slot.
+	Spare *[SpareLen]byte
+	Pages []byte
+	// SpareOffset and PagesOffset are where those lie in File.
+	SpareOffset, PagesOffset int
+
+	peer *peer
+	key  fileKey
+}
+
+// ExportOwn exports an element of a DMB of this package's device.
+func ExportOwn(d DMB, index int) Export {
+	b := d.(*dmb)
+	return export(b.peer, fileKey{b.token, true}, b.memory, index, b.size)
+}
+
+// ExportAttached exports the remote element behind an attachment of this package's device.
+func ExportAttached(a Attachment) Export {
+	at := a.(*attachment)
+	return export(at.peer, fileKey{at.dmb.token, false}, at.dmb.memory, int(at.signal-at.dmb.first), at.dmb.size)
+}
+
+func export(p *peer, key fileKey, m memory, index, size int) Export {
+	return Export{
+		Spare: &m.header(index).spare, SpareOffset: index*headerLen + int(unsafe.Offsetof(header{}.spare)),
+		Pages: m.pages(index, size), PagesOffset: dataOffset + index*size,
+		peer: p, key: key,
+	}
+}
+
+// File returns a new descriptor of the DMB. It opens every element of it.
+func (e Export) File() (int, error) {
+	f := &e.peer.files
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	fd, ok := f.fds[e.key]
+	if !ok {
+		return -1, errors.New("the DMB's descriptor was not kept")
+	}
+	fd, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	return fd, os.NewSyscallError("fcntl", err)
+}
+
+// files are the descriptors of a path's DMBs.
+type files struct {
+	mu  sync.Mutex
+	fds map[fileKey]int // guarded by mu
+}
+
+type fileKey struct {
+	token Token
+	own   bool
+}
+
+// keepFile copies fd if the device exports. If that fails, File does.
+func (p *peer) keepFile(key fileKey, fd int) {
+	if !p.device.exporting {
+		return
+	}
+	fd, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return
+	}
+	p.files.mu.Lock()
+	defer p.files.mu.Unlock()
+	if p.files.fds == nil {
+		p.files.fds = map[fileKey]int{}
+	}
+	p.files.fds[key] = fd
+}
+
+func (f *files) drop(key fileKey) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if fd, ok := f.fds[key]; ok {
+		unix.Close(fd)
+		delete(f.fds, key)
+	}
+}
+
+func (f *files) dropAll() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, fd := range f.fds {
+		unix.Close(fd)
+	}
+	clear(f.fds)
+}
