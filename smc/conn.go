@@ -25,8 +25,9 @@ type Conn struct {
 type endpoint struct {
 	stack   *Stack
 	network string
-	tcp     *net.TCPConn      // never embedded: its ReadFrom and writev would bypass the stream
-	stream  *linkgroup.Stream // nil for a fallback
+	tcp     *net.TCPConn        // never embedded: its ReadFrom and writev would bypass the stream
+	stream  *linkgroup.Stream   // nil for a fallback
+	roce    *linkgroup.RoCEConn // nil unless the mode is SMC-R
 	info    Info
 }
 

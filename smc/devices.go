@@ -32,6 +32,7 @@ type devices struct {
 	budget    *rmb.Budget
 	ismGroups *linkgroup.ISM
 	option    *tcpopt.Option // nil unless TCPOption is set
+	roce      roce
 
 	ism       lazy[ism.Device]
 	announcer lazy[*discovery.Client]
@@ -90,7 +91,7 @@ func (s *Stack) openDevices() (err error) {
 	}
 	s.budget = rmb.NewBudget(s.MemoryLimit)
 	s.ismGroups = linkgroup.NewISM(linkgroup.ISMConfig{Budget: s.budget, Linger: groupLinger, Sweep: ringSweep})
-	return nil
+	return s.openRoCE()
 }
 
 func (s *Stack) ismDevice() (ism.Device, error) {
@@ -111,10 +112,8 @@ func (s *Stack) discoverer() (*discovery.Client, error) {
 	if err := s.unavailable(); err != nil {
 		return nil, err
 	}
-	return s.announcer.get(func() (*discovery.Client, error) { return discovery.NewClient(s.Dir, nil) })
+	return s.announcer.get(func() (*discovery.Client, error) { return discovery.NewClient(s.Dir, s.onPNET) })
 }
-
-func (s *Stack) cutLinks() {}
 
 func (s *Stack) closeDevices(ctx context.Context) (err error) {
 	s.announcer.ifOpen((*discovery.Client).Close)
@@ -123,6 +122,7 @@ func (s *Stack) closeDevices(ctx context.Context) (err error) {
 		s.ismGroups.Wait()
 		d.Close()
 	})
+	err = errors.Join(err, s.closeRoCE(ctx))
 	if s.option != nil {
 		err = errors.Join(err, s.option.Close())
 	}

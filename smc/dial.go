@@ -123,6 +123,7 @@ func (s *Stack) dial(ctx context.Context, d *Dialer, network, address string) (*
 		return nil, err
 	}
 	if err = s.negotiate(ctx, e, announcement); err == nil {
+		e.noteSilence()
 		return e, nil
 	}
 

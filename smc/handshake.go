@@ -1,6 +1,7 @@
 package smc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -30,6 +31,13 @@ func (e *endpoint) handshake(agreement *discovery.Agreement) *negotiate.Handshak
 			}
 		}
 	}
+	if s.smcr {
+		variant, err := s.smcrVariant(e.tcp, h.Foreign)
+		if err == nil {
+			h.Variants = append(h.Variants, variant)
+		}
+		h.Lacking = cmp.Or(h.Lacking, err)
+	}
 	return h
 }
 
@@ -42,7 +50,7 @@ func (e *endpoint) settle(result negotiate.Result, err error) error {
 		e.info = fallback(result.Fallback)
 		return nil
 	}
-	e.stream, e.info = result.Stream, Info{Mode: ModeSMCD, FirstContact: result.FirstContact}
+	e.stream, e.roce, e.info = result.Stream, result.RoCE, Info{Mode: ModeSMCD, FirstContact: result.FirstContact}
 	if result.Type == clc.SMCR {
 		e.info.Mode = ModeSMCR
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/netip"
 	"os"
 	"sync"
 	"time"
@@ -46,14 +47,22 @@ func (s *Stack) newListener(network string, tcp *net.TCPListener, inherited bool
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	if l.reason = s.unavailable(); l.reason == nil {
-		l.advert, l.reason = discovery.Advertise(tcp, inherited, s.Dir, nil)
+		l.advert, l.reason = discovery.Advertise(tcp, inherited, s.Dir, s.onPNET)
 	}
 	l.running.Go(l.run)
 	s.users.Add(1)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.listeners[l] = context.AfterFunc(s.ctx, func() { l.Close() })
+	l.answerOn(s.addrs)
 	return l
+}
+
+// answerOn makes the listener known on the addresses that have a PNET-ID.
+func (l *Listener) answerOn(addrs []netip.Addr) {
+	if l.advert != nil {
+		l.advert.SetAddrs(addrs)
+	}
 }
 
 func (s *Stack) removeListener(l *Listener) {

@@ -173,7 +173,11 @@ func (l *Listener) negotiate(e *endpoint, candidate *discovery.Candidate, compul
 	h.Answering = a.threshold.Store
 	// The handshake outlives the listener: only a stream can tell a client that
 	// holds one of the reset.
-	return e.settle(h.Answer(l.stack.ctx, e.tcp))
+	err := e.settle(h.Answer(l.stack.ctx, e.tcp))
+	if h.Foreign { // our own clients remember for themselves
+		e.noteSilence()
+	}
+	return err
 }
 
 func (l *Listener) deliver(e *endpoint) {

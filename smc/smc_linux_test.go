@@ -76,3 +76,21 @@ func TestSettingsDecideTheMode(t *testing.T) {
 		})
 	}
 }
+
+func TestSMCR(t *testing.T) {
+	leak.Check(t)
+	both := Config{PNET: map[string]string{"lo": "TEST"}}
+	only := Config{PNET: both.PNET, Modes: []Mode{ModeSMCR}}
+	l, s := listenOn(t, newTestStack(t, both)), newTestStack(t, only)
+	for _, first := range []bool{true, false} {
+		client, server := connect(t, s, l)
+		want := Info{Mode: ModeSMCR, FirstContact: first, ReadBuffer: 256 << 10, PeerBuffer: 256 << 10}
+		assert.Equal(t, []Info{want, want}, []Info{client.Info(), server.Info()})
+	}
+	client, _ := connect(t, newTestStack(t, both), l)
+	assert.Equal(t, ModeSMCD, client.Info().Mode, "preferred where both work")
+
+	only.UEIDs = []string{"other"}
+	client, _ = connect(t, newTestStack(t, only), l)
+	assert.Equal(t, clc.DiagNoUEID, clc.Diagnosis(client.Info().Diagnosis))
+}

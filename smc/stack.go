@@ -5,6 +5,7 @@ import (
 	"errors"
 	"maps"
 	"net"
+	"net/netip"
 	"os"
 	"slices"
 	"sync"
@@ -29,6 +30,7 @@ type Stack struct {
 	mu        sync.Mutex
 	conns     map[*endpoint]struct{}    // guarded by mu
 	listeners map[*Listener]func() bool // guarded by mu; each with the stop of its closing by ctx
+	addrs     []netip.Addr              // guarded by mu; those of our RoCE ports
 }
 
 // NewStack returns a stack with the given settings. Use it through [Dialer.Stack]
@@ -45,10 +47,10 @@ func NewStack(config Config) (*Stack, error) {
 		closed:   make(chan struct{}),
 		conns:    map[*endpoint]struct{}{}, listeners: map[*Listener]func() bool{},
 	}
+	s.ctx, s.cancel = context.WithCancel(context.Background())
 	if err := s.openDevices(); err != nil {
 		return nil, err
 	}
-	s.ctx, s.cancel = context.WithCancel(context.Background())
 	return s, nil
 }
 
@@ -110,6 +112,7 @@ func (s *Stack) adopt(e *endpoint) {
 	s.mu.Lock()
 	s.conns[e] = struct{}{}
 	s.mu.Unlock()
+	e.watch()
 	e.log()
 }
 

@@ -286,8 +286,11 @@ func (l *Listener) serves(addr netip.Addr) bool {
 
 // Close stops advertising. Candidates that are still waiting must be reset.
 func (l *Listener) Close() {
-	l.SetAddrs(nil)
 	l.mu.Lock()
+	for _, socket := range l.sockets {
+		socket.Close()
+	}
+	l.sockets = nil
 	if l.dir != nil {
 		l.dir.Remove(l.dirName)
 		l.dir.Close()

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/smcnet/smcnet/clc"
-	"github.com/smcnet/smcnet/linkgroup"
 )
 
 var errLate = errors.New("the Confirm went out too late")
@@ -16,14 +15,10 @@ var errLate = errors.New("the Confirm went out too late")
 // Propose runs the client's side. An error means that the connection is broken.
 // It leaves half of ctx's time, in which to connect again as TCP.
 func (h *Handshake) Propose(ctx context.Context, conn net.Conn) (Result, error) {
-	start, limit := time.Now(), clientLimit
-	if deadline, ok := ctx.Deadline(); ok {
-		limit = min(limit, deadline.Sub(start)/2)
-	}
-	ctx, cancel := context.WithTimeout(ctx, limit)
-	defer cancel()
 	x := begin(ctx, conn)
 	defer x.end()
+	start, deadline := time.Now(), halfway(ctx, clientLimit)
+	x.setDeadline(deadline, false)
 
 	proposal := h.proposal()
 	lacking := decline(clc.DiagNoSMCDev, h.Lacking)
@@ -44,7 +39,7 @@ func (h *Handshake) Propose(ctx context.Context, conn net.Conn) (Result, error) 
 		return result, err
 	}
 
-	confirm, r, err := h.join(ctx, proposal, accept)
+	confirm, r, err := h.join(ctx, deadline, proposal, accept)
 	if err != nil {
 		return x.decline(&h.Identity, accept.Version, decline(clc.DiagIntErr, err))
 	}
@@ -52,18 +47,21 @@ func (h *Handshake) Propose(ctx context.Context, conn net.Conn) (Result, error) 
 		r.Cancel()
 		return Result{}, err
 	}
-	stream := r.Stream()
 	if time.Since(start) > (clientLimit+serverLimit)/2 {
 		// We were stopped, and cannot tell whether the server still read it.
-		discard(stream)
-		return Result{}, errLate
+		stream := r.Stream()
+		stream.SetAbortOnClose(true)
+		return Result{}, errors.Join(errLate, stream.Close())
 	}
-	return Result{Stream: stream, Type: accept.Type, FirstContact: accept.FirstContact}, nil
+	return x.finishClient(ctx, accept, r)
 }
 
-func discard(s *linkgroup.Stream) {
-	s.SetAbortOnClose(true)
-	_ = s.Close() // nothing was written
+// halfway returns the time d from now, or halfway to ctx's deadline if that is sooner.
+func halfway(ctx context.Context, d time.Duration) time.Time {
+	if deadline, ok := ctx.Deadline(); ok {
+		d = min(d, time.Until(deadline)/2)
+	}
+	return time.Now().Add(d)
 }
 
 func (h *Handshake) proposal() *clc.Proposal {
@@ -74,7 +72,7 @@ func (h *Handshake) proposal() *clc.Proposal {
 	return p
 }
 
-func (h *Handshake) join(ctx context.Context, p *clc.Proposal, a *clc.Accept) (*clc.Confirm, reservation, error) {
+func (h *Handshake) join(ctx context.Context, deadline time.Time, p *clc.Proposal, a *clc.Accept) (*clc.Confirm, reservation, error) {
 	switch offered := [...]clc.Types{1: p.V1, 2: p.V2, 15: 0}[a.Version]; {
 	case offered&a.Type == 0:
 		return nil, nil, decline(clc.DiagModeUnsupp, nil)
@@ -85,7 +83,6 @@ func (h *Handshake) join(ctx context.Context, p *clc.Proposal, a *clc.Accept) (*
 		Version: a.Version, Type: a.Type, FirstContact: a.FirstContact, EID: a.EID,
 		Contact: h.contact(a.Contact.Release, a.Contact.Features),
 	}
-	deadline, _ := ctx.Deadline()
 	ctx, cancel := context.WithTimeout(ctx, min(prepareLimit, time.Until(deadline)/2))
 	defer cancel()
 	variant := h.Variants[slices.IndexFunc(h.Variants, func(v Variant) bool { return v.kind() == a.Type })]

@@ -17,6 +17,8 @@ import (
 // been stopped while the message waited in the socket.
 const grace = 250 * time.Millisecond
 
+var longAgo = time.Unix(1, 0)
+
 // An exchange is a connection while it carries CLC. Its context interrupts it.
 type exchange struct {
 	conn     net.Conn
@@ -30,7 +32,7 @@ type exchange struct {
 
 func begin(ctx context.Context, conn net.Conn) *exchange {
 	x := &exchange{conn: conn}
-	x.stop = context.AfterFunc(ctx, func() { x.setDeadline(time.Unix(1, 0), true) })
+	x.stop = context.AfterFunc(ctx, func() { x.setDeadline(longAgo, true) })
 	return x
 }
 

@@ -81,6 +81,8 @@ type Result struct {
 
 	Type         clc.Types
 	FirstContact bool
+	// RoCE is set for SMC-R. It must be told when the TCP connection ends.
+	RoCE *linkgroup.RoCEConn
 }
 
 // A PeerDeclinedError says that the peer sent a Decline.

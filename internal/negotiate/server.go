@@ -45,11 +45,7 @@ func (h *Handshake) Answer(ctx context.Context, conn net.Conn) (Result, error) {
 	if err = checkConfirm(accept, confirm); err == nil {
 		err = r.complete(confirm)
 	}
-	if err != nil { // too late to decline: the client's Dial may have returned
-		r.Abandon()
-		return Result{}, err
-	}
-	return Result{Stream: r.Stream(), Type: accept.Type, FirstContact: accept.FirstContact}, nil
+	return x.finishServer(ctx, &h.Identity, accept, r, err)
 }
 
 func (h *Handshake) answering(n int64) {
@@ -96,8 +92,15 @@ func checkConfirm(a *clc.Accept, c *clc.Confirm) error {
 	if c.Version != a.Version || c.Type != a.Type || a.Version > 1 && c.FirstContact != a.FirstContact {
 		return fmt.Errorf("%w: the Confirm does not repeat the Accept's choices", clc.ErrMalformed)
 	}
-	if a.FirstContact && c.Contact.Release != a.Contact.Release {
+	switch {
+	case !a.FirstContact:
+	case c.Contact.Release != a.Contact.Release:
 		return decline(clc.DiagReleaseErr, nil)
+	case a.Type != clc.SMCR:
+	case c.Contact.MaxConns != a.Contact.MaxConns:
+		return decline(clc.DiagMaxConnErr, nil)
+	case c.Contact.MaxLinks != a.Contact.MaxLinks:
+		return decline(clc.DiagMaxLinkErr, nil)
 	}
 	return nil
 }

@@ -1,0 +1,160 @@
+package smc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/smcnet/smcnet/clc"
+	"github.com/smcnet/smcnet/internal/fabric"
+	"github.com/smcnet/smcnet/internal/negotiate"
+	"github.com/smcnet/smcnet/linkgroup"
+)
+
+// silenceMemory is how long SMC-R is not tried with a host whose link did not
+// come up, since each try delays a connection by seconds.
+const silenceMemory = time.Minute
+
+var (
+	errStrayBytes  = errors.New("the peer sent on TCP after the handshake")
+	errStillSilent = errors.New("as on a try within the last minute")
+)
+
+// roce is a stack's SMC-R side.
+type roce struct {
+	groups   *linkgroup.RoCE
+	fabric   lazy[*fabric.Fabric]
+	watchers sync.WaitGroup // one for each connection
+
+	mu     sync.Mutex
+	silent map[netip.Addr]time.Time // guarded by mu; when a link to that host timed out
+}
+
+func (s *Stack) openRoCE() (err error) {
+	s.roce.silent = map[netip.Addr]time.Time{}
+	s.roce.groups, err = linkgroup.NewRoCE(linkgroup.RoCEConfig{Budget: s.budget, PeerID: s.identity.PeerID})
+	if err == nil && s.smcr && s.unavailable() == nil {
+		_, _ = s.fabric() // a failure becomes the reason of a fallback
+	}
+	return err
+}
+
+func (s *Stack) fabric() (*fabric.Fabric, error) {
+	return s.roce.fabric.get(func() (*fabric.Fabric, error) {
+		groups := s.roce.groups
+		warn := func(err error) { s.Logger.Warn("smc: a RoCE port is not used", "error", err) }
+		return fabric.Open(s.PNET, fabric.Handler{
+			Added: func(d *fabric.Device) {
+				if err := groups.AddDevice(d.RDMA, fmt.Sprint(d.ID, "/", d.VLAN)); err != nil {
+					warn(err)
+				}
+			},
+			Removed: func(d *fabric.Device) { groups.RemoveDevice(d.RDMA) },
+			Busy:    func(d *fabric.Device) bool { return groups.Busy(d.RDMA) },
+			Addrs:   s.setAddrs,
+			Warn:    warn,
+		})
+	})
+}
+
+func (s *Stack) setAddrs(addrs []netip.Addr) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.addrs = addrs
+	for l := range s.listeners {
+		l.answerOn(addrs)
+	}
+}
+
+func (s *Stack) route(local, remote netip.Addr) (*fabric.Fabric, *fabric.Route, error) {
+	f, err := s.fabric()
+	if err != nil {
+		return nil, nil, err
+	}
+	route, err := f.Lookup(local, remote)
+	return f, route, err
+}
+
+// onPNET is a [discovery.Route].
+func (s *Stack) onPNET(remote netip.Addr) (source netip.Addr, ok bool) {
+	if !s.smcr {
+		return source, false
+	}
+	_, route, err := s.route(netip.Addr{}, remote)
+	if err != nil || route.Own {
+		return source, false
+	}
+	return route.Source, true
+}
+
+func hostOf(a net.Addr) netip.Addr { return a.(*net.TCPAddr).AddrPort().Addr().Unmap() }
+
+// smcrVariant returns SMC-R for a connection, or why it cannot be had.
+func (s *Stack) smcrVariant(tcp *net.TCPConn, foreign bool) (negotiate.Variant, error) {
+	remote := hostOf(tcp.RemoteAddr())
+	f, route, err := s.route(hostOf(tcp.LocalAddr()), remote)
+	if err != nil {
+		return nil, &linkgroup.DeclineError{Diagnosis: clc.DiagNoSMCRDev, Err: err}
+	}
+	s.roce.mu.Lock()
+	defer s.roce.mu.Unlock()
+	if time.Since(s.roce.silent[remote]) < silenceMemory {
+		return nil, &linkgroup.DeclineError{Diagnosis: clc.DiagTimeoutCL, Err: errStillSilent}
+	}
+	return negotiate.SMCR{
+		Groups: s.roce.groups, Fabric: f, Route: route, Foreign: foreign,
+		Sizes: linkgroup.RoCESizes{Receive: s.ReadBuffer, Send: s.WriteBuffer},
+	}, nil
+}
+
+// noteSilence remembers the peer's host if its link has just timed out.
+func (e *endpoint) noteSilence() {
+	if clc.Diagnosis(e.info.Diagnosis) != clc.DiagTimeoutCL {
+		return
+	}
+	r, host := &e.stack.roce, hostOf(e.tcp.RemoteAddr())
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	maps.DeleteFunc(r.silent, func(_ netip.Addr, t time.Time) bool { return time.Since(t) >= silenceMemory })
+	if _, known := r.silent[host]; !known {
+		r.silent[host] = time.Now()
+	}
+}
+
+// watch tells an SMC-R connection when its TCP connection ends. That is how a
+// peer's death shows long before its link times out.
+func (e *endpoint) watch() {
+	if e.roce == nil {
+		return
+	}
+	e.stack.roce.watchers.Go(func() {
+		_, err := io.ReadFull(e.tcp, make([]byte, 1))
+		if err == nil {
+			err = errStrayBytes
+		}
+		if !errors.Is(err, net.ErrClosed) {
+			e.roce.TCPEnded(err)
+		}
+	})
+}
+
+// cutLinks ends all waiting for SMC-R peers.
+func (s *Stack) cutLinks() {
+	for _, d := range s.roce.groups.Devices() {
+		s.roce.groups.RemoveDevice(d)
+	}
+}
+
+func (s *Stack) closeRoCE(ctx context.Context) error {
+	err := s.roce.groups.Shutdown(ctx)
+	s.roce.fabric.ifOpen((*fabric.Fabric).Close)
+	s.roce.groups.Wait()
+	s.roce.watchers.Wait()
+	return err
+}
