@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [netns, interop]
+  build-tags: [netns, interop, soak, apps]
 linters:
   default: standard
   enable: [copyloopvar, errorlint, misspell, nolintlint, unconvert, usestdlibvars]
