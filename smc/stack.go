@@ -93,7 +93,11 @@ func (s *Stack) close(ctx context.Context) error {
 		})
 	}
 	closing.Wait()
-	return errors.Join(s.closeDevices(ctx), errors.Join(errs...))
+	err := errors.Join(s.closeDevices(ctx), errors.Join(errs...))
+	if err != nil && !errors.Is(err, ctx.Err()) {
+		err = errors.Join(ctx.Err(), err) // if ctx has ended, that is why
+	}
+	return err
 }
 
 // enter counts the caller as a user, unless the stack is closed.
