@@ -57,9 +57,9 @@ type dmbKey struct {
 
 // Open returns a new device that reaches the others in its network namespace
 // and, unless dir is empty, those that share that directory.
-func Open(dir string) (Device, error) { return open(dir, false) }
+func Open(dir string) (Device, error) { return openDevice(dir, false) }
 
-func open(dir string, exporting bool) (Device, error) {
+func openDevice(dir string, exporting bool) (Device, error) {
 	d := &device{
 		exporting: exporting,
 

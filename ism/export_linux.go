@@ -11,7 +11,7 @@ import (
 
 // OpenExporting is [Open] for a device whose elements can be exported. It costs
 // a descriptor for each DMB.
-func OpenExporting(dir string) (Device, error) { return open(dir, true) }
+func OpenExporting(dir string) (Device, error) { return openDevice(dir, true) }
 
 // An Export is an element for a user who moves data without the device, perhaps
 // in another process. It is valid for as long as the element or attachment is.
