@@ -215,13 +215,13 @@ func (g *roceGroup) confirmFirstLink(ctx context.Context) error {
 
 func (g *roceGroup) awaitFirstLink(ctx context.Context) (err error) {
 	select {
-	case <-g.first.confirmed:
+	case <-g.confirmed:
 	case <-g.ctx.Done():
 	case <-ctx.Done():
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if isClosed(g.first.confirmed) {
+	if isClosed(g.confirmed) {
 		return nil
 	}
 	g.end(llc.ReasonLostPath, context.Cause(ctx))
@@ -246,7 +246,7 @@ func (c *RoCEConn) giveUp(unused bool) {
 	g := c.group
 	g.mu.Lock()
 	defer g.unlock()
-	if c.FirstContact && !isClosed(g.first.confirmed) {
+	if c.FirstContact && !isClosed(g.confirmed) {
 		g.end(llc.ReasonProgram, errCancelled)
 	}
 	if unused {

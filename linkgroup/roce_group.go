@@ -31,8 +31,10 @@ type roceGroup struct {
 
 	ctx    context.Context // ends with the group, under mu
 	cancel context.CancelCauseFunc
-	chores chan struct{} // wakes the keeper
-	gone   chan struct{} // closed when the links have been freed
+
+	confirmed chan struct{} // closed when any link is confirmed
+	chores    chan struct{} // wakes the keeper
+	gone      chan struct{} // closed when the links have been freed
 
 	flows
 
@@ -74,7 +76,7 @@ func newRoCEGroup(m *RoCE, d *roceDevice, id uint32, role Role, peer RoCEPeer) (
 	}
 	g = &roceGroup{
 		owner: m, id: id, role: role, peer: peer, pnet: d.pnet, users: 1,
-		chores: make(chan struct{}, 1), gone: make(chan struct{}), flows: newFlows(),
+		confirmed: make(chan struct{}), chores: make(chan struct{}, 1), gone: make(chan struct{}), flows: newFlows(),
 		watched: map[*RoCEConn]struct{}{},
 	}
 	g.ctx, g.cancel = context.WithCancelCause(context.Background())
@@ -133,7 +135,7 @@ func (g *roceGroup) admit(client [16]byte) bool {
 // may have restarted unnoticed, so it must also answer a test.
 func (g *roceGroup) awaitUsable(ctx context.Context) error {
 	select {
-	case <-g.first.confirmed:
+	case <-g.confirmed:
 	case <-g.ctx.Done():
 		return g.cause()
 	case <-ctx.Done():

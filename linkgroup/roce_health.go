@@ -83,9 +83,7 @@ func (l *link) probeAnswered(m llc.TestLink) {
 		close(h.answer)
 		h.answer = nil
 	}
-	if !isClosed(l.confirmed) {
-		close(l.confirmed)
-	}
+	l.setConfirmed()
 	for _, other := range slices.Clone(g.links) {
 		if other != l && !other.device.up.Load() && l.device.up.Load() {
 			g.dropLink(other, llc.ReasonLostPath, errPortDown)

@@ -106,7 +106,7 @@ func (l *link) confirmLink(m llc.ConfirmLink) {
 	}
 	l.state, l.peerUID, g.established = LinkActive, m.UserID, true
 	if g.role == Server {
-		close(l.confirmed)
+		l.setConfirmed()
 	} else {
 		if l == g.first {
 			l.number = m.Link
@@ -116,6 +116,14 @@ func (l *link) confirmLink(m llc.ConfirmLink) {
 	}
 	if l == g.first {
 		g.wantLink(0)
+	}
+}
+
+func (l *link) setConfirmed() {
+	for _, c := range []chan struct{}{l.confirmed, l.group.confirmed} {
+		if !isClosed(c) {
+			close(c)
+		}
 	}
 }
 

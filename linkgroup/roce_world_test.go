@@ -61,9 +61,25 @@ func simulate(t *testing.T, o simOptions, body func(t *testing.T, w *simWorld)) 
 		}
 		w.fabric.SetFaults(simnet.Faults{Delay: 50 * time.Microsecond})
 		w.server, w.client = w.newHost(1, o.serverDevices), w.newHost(2, o.clientDevices)
+		defer time.AfterFunc(time.Hour, func() { panic(w.describe(o)) }).Stop()
 		defer w.close()
 		body(t, w)
 	})
+}
+
+// describe is for a simulation that hangs, in which timers keep the clock going.
+func (w *simWorld) describe(o simOptions) string {
+	text := fmt.Sprintf("%s hangs with seed %#x", w.t.Name(), o.seed)
+	for _, h := range w.hosts {
+		text += fmt.Sprintf("\n%+v", h.Groups())
+		for _, g := range h.allGroups() {
+			for _, c := range g.connections() {
+				text += fmt.Sprintf("\n\tproduced %d, sent %+v, acked %+v, in flight %d, told %v, read %v, %+v, broken: %v",
+					c.tx.produced, c.tx.sent, c.tx.acked, c.tx.inFlight, c.tx.told, c.consumer(), c.rx, c.broken)
+			}
+		}
+	}
+	return text
 }
 
 func (w *simWorld) newHost(number byte, devices int) *simHost {
