@@ -1,0 +1,104 @@
+// Package tally does arithmetic on the counters of package status. It goes by
+// their types, so a new counter needs no code here.
+package tally
+
+import (
+	"math/bits"
+	"reflect"
+	"slices"
+
+	"github.com/smcnet/smcnet/status"
+)
+
+// Bucket returns the place in a [status.Histogram] of a size above zero.
+func Bucket(size int) int { return min(bits.Len(uint(size-1)>>13), len(status.Histogram{})-1) }
+
+// Count adds one operation of a size above zero.
+func Count(f *status.Flow, size int) {
+	f.Bytes += uint64(size)
+	f.Calls++
+	f.Sizes[Bucket(size)]++
+}
+
+// Add adds c to sum.
+func Add(sum, c *status.Counters) {
+	largest := max(sum.Completions.LargestBatch, c.Completions.LargestBatch)
+	combine(reflect.ValueOf(sum).Elem(), reflect.ValueOf(c).Elem(), true)
+	sum.Completions.LargestBatch = largest
+}
+
+// Subtract takes an earlier reading from c, and leaves the levels alone.
+func Subtract[T status.Counters | status.Handshakes](c, earlier *T) {
+	combine(reflect.ValueOf(c).Elem(), reflect.ValueOf(earlier).Elem(), false)
+}
+
+func combine(to, from reflect.Value, add bool) {
+	switch to.Kind() {
+	case reflect.Struct:
+		for i := range to.NumField() {
+			combine(to.Field(i), from.Field(i), add)
+		}
+	case reflect.Array:
+		for i := range to.Len() {
+			combine(to.Index(i), from.Index(i), add)
+		}
+	case reflect.Uint64:
+		if add {
+			to.SetUint(to.Uint() + from.Uint())
+		} else {
+			to.SetUint(to.Uint() - min(to.Uint(), from.Uint()))
+		}
+	case reflect.Int64:
+		if add {
+			to.SetInt(to.Int() + from.Int())
+		}
+	}
+}
+
+// AddStats adds s to sum.
+func AddStats(sum, s *status.Stats) {
+	Add(&sum.SMCD, &s.SMCD)
+	Add(&sum.SMCR, &s.SMCR)
+	Add(&sum.TCP, &s.TCP)
+	combine(reflect.ValueOf(&sum.Handshakes).Elem(), reflect.ValueOf(s.Handshakes), true)
+	for _, f := range s.Fallbacks {
+		AddFallback(sum, f)
+	}
+}
+
+// maxFallbacks bounds the list, since a peer can send any code.
+const maxFallbacks = 128
+
+// AddFallback adds f to the entry for its code and role. Once the list is full,
+// new codes from peers are counted together as code 0.
+func AddFallback(s *status.Stats, f status.FallbackCount) {
+	i := FindFallback(s.Fallbacks, f)
+	if i < 0 && f.ByPeer && len(s.Fallbacks) >= maxFallbacks {
+		f.Code, f.Reason = 0, "the peer declined with one of many other codes"
+		i = FindFallback(s.Fallbacks, f)
+	}
+	if i < 0 {
+		s.Fallbacks = append(s.Fallbacks, f)
+		return
+	}
+	f.Count += s.Fallbacks[i].Count
+	s.Fallbacks[i] = f
+}
+
+// FindFallback returns the index of the entry for f's code and role, or -1.
+func FindFallback(list []status.FallbackCount, f status.FallbackCount) int {
+	return slices.IndexFunc(list, func(other status.FallbackCount) bool {
+		return other.Code == f.Code && other.ByPeer == f.ByPeer && other.Role == f.Role
+	})
+}
+
+// Fallbacks returns the number of connections that fell back.
+func Fallbacks(s *status.Stats) (n uint64) {
+	for _, f := range s.Fallbacks {
+		n += f.Count
+	}
+	return n
+}
+
+// Handled returns the number of connections in all roles and versions.
+func Handled(c status.Connections) uint64 { return c.ClientV1 + c.ClientV2 + c.ServerV1 + c.ServerV2 }
