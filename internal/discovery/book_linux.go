@@ -96,6 +96,13 @@ func (l *Listener) receiveIntent(from *origin, key intentKey, m message) {
 	if m.nonce == 0 || b.intents[key] != nil {
 		return
 	}
+	if from.reach == Network && l.dir != nil {
+		for in := range b.open[m.client.Addr()] {
+			if in.key.nonce == m.nonce {
+				return // the directory's agreement allows SMC-D too
+			}
+		}
+	}
 	b.sweep()
 	if l.busy || b.counts[key.sender] >= maxIntentsEach || len(b.intents) >= maxIntents {
 		from.send(message{kind: kindRefuse, flags: flagBusy, nonce: m.nonce})

@@ -263,6 +263,9 @@ func (l *Listener) openUDP(addr netip.Addr) {
 				if _, ok := l.route(from.Addr()); ok {
 					l.mu.Lock()
 					defer l.mu.Unlock()
+					if m.kind == kindIntent && l.dir != nil {
+						l.drain() // the same Intent may have come through the directory
+					}
 					l.receive(&origin{reach: Network, socket: socket, addr: from}, m)
 				}
 			})
