@@ -55,16 +55,18 @@ func TestTsharkDecodesOurTraffic(t *testing.T) {
 		require.NoError(t, b.Close().Err())
 		l.server.Shutdown()
 	})
-	out, err := exec.Command("tshark", "-n", "-r", file, "-Y", "smc || udp.port == 4791",
+	// Wireshark 4.0 knows LLC only in v1, and takes v2 for broken RPC, the kernel's too.
+	out, err := exec.Command("tshark", "-n", "-r", file, "--disable-protocol", "rpcordma", "-Y", "smc || udp.port == 4791",
 		"-T", "fields", "-e", "frame.protocols", "-e", "_ws.col.Info", "-e", "_ws.malformed").Output()
 	require.NoError(t, err)
-	decoded := string(out)
-	t.Log(decoded)
 	for _, want := range []string{
-		"udp:infiniband", "RDMA Write", "Acknowledge",
-		"Proposal", "Accept", "Confirm Link", "Add Link", "CDC", "Delete Link",
+		"tcp:smc.*Rv2-Proposal", "tcp:smc.*Rv2-Accept", "tcp:smc.*Rv2-Confirm",
+		"udp:infiniband.*RC RDMA Write First", "RC RDMA Write Last", "RC Acknowledge", "infiniband:smc.*RC Send Only.*CDC Message",
 	} {
-		assert.Contains(t, decoded, want)
+		assert.Regexp(t, want, string(out))
 	}
-	assert.NotContains(t, decoded, "Malformed")
+	for line := range strings.Lines(string(out)) {
+		assert.Regexp(t, "tcp:smc|udp:infiniband", line)
+		assert.NotContains(t, line, "Malformed")
+	}
 }
