@@ -30,8 +30,8 @@ void unlist_entry(struct entry *e)
 
 static int wanted_by(const struct entry *e) { return e->deleted || e->spent ? -1 : (int)(e->user.events & 0xffff); }
 
-// look returns the events to report for an entry. If reporting, they count as reported.
-static int look(struct entry *e, bool reporting)
+// entry_events returns the events to report for an entry. If reporting, they count as reported.
+static int entry_events(struct entry *e, bool reporting)
 {
 	const struct conn *c = e->conn;
 	const int wanted = wanted_by(e), fd = c->object.fd;
@@ -79,7 +79,7 @@ struct scan {
 static int cool(struct entry *e, struct scan *scan)
 {
 	bool stalled = arm_for(e->conn, wanted_by(e));
-	int events = look(e, scan->events);
+	int events = entry_events(e, scan->events);
 	scan->stalled |= stalled;
 	if (!events && !stalled)
 		unlist_entry(e);
@@ -103,7 +103,7 @@ static void scan_locked(struct set *s, struct scan *scan)
 		announce_ready(c, c->object.fd);
 		if (!e->active_at)
 			e->active_at = scan->time;
-		int events = look(e, scan->events);
+		int events = entry_events(e, scan->events);
 		if (!events && (scan->cooling || scan->time - e->active_at > COOL_AFTER))
 			events = cool(e, scan);
 		if (!events) {
@@ -188,7 +188,7 @@ static void gather(struct set *s, int epoll, struct scan *scan, bool thorough)
 	}
 }
 
-static void spin_on(struct set *s, int epoll, struct scan *scan, int64_t deadline, unsigned signals)
+static void spin_on_set(struct set *s, int epoll, struct scan *scan, int64_t deadline, unsigned signals)
 {
 	struct spin spin;
 	if (!begin_spin(&spin, deadline))
@@ -260,7 +260,7 @@ int shim_epoll_wait(int epoll, struct epoll_event *events, int max, int64_t dead
 			scan.time = now();
 		if (!scan.count && scan.elsewhere && deadline > scan.time) {
 			unlock(&s->lock);
-			spin_on(s, epoll, &scan, deadline, signals);
+			spin_on_set(s, epoll, &scan, deadline, signals);
 			lock(&s->lock);
 		}
 		if (!scan.count && deadline) {

@@ -94,9 +94,10 @@ static void leave_rings(struct conn *c, int fd, enum reason reason)
 		c->tx.control->orderly = 1;
 		freeze(c, RX, reason);
 		freeze(c, TX, reason);
+		long flags = SYS(fcntl, fd, F_GETFL); // before the broker changes them
 		int stand_in = rx_unread(c) ? request_relay(c, fd, rx_before(c)) : -1;
 		if (stand_in >= 0) {
-			SYS(fcntl, stand_in, F_SETFL, SYS(fcntl, fd, F_GETFL) & O_NONBLOCK);
+			SYS(fcntl, stand_in, F_SETFL, flags & O_NONBLOCK);
 			copy_option(fd, stand_in, SO_RCVTIMEO);
 			copy_option(fd, stand_in, SO_SNDTIMEO);
 			SYS(close, stand_in);

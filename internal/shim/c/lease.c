@@ -24,9 +24,9 @@ static bool send_with(int socket, const void *data, size_t len, const int *fds, 
 	return SYS(sendmsg, socket, &msg, MSG_DONTWAIT | MSG_NOSIGNAL) == (long)len;
 }
 
-// receive fills fds, with -1 for those that did not come. It returns false if no
+// receive_message fills fds, with -1 for those that did not come. It returns false if no
 // message is waiting. The end of the lease reads as KIND_NEVER.
-static bool receive(int lease, struct message *m, int fds[MAX_RIGHTS], int flags)
+static bool receive_message(int lease, struct message *m, int fds[MAX_RIGHTS], int flags)
 {
 	union rights rights;
 	struct iovec iov = {m, sizeof *m};
@@ -141,7 +141,7 @@ void read_answer(struct conn *c)
 {
 	struct message m;
 	int fds[MAX_RIGHTS];
-	while (c->state == OFFERED && receive(c->lease, &m, fds, 0)) {
+	while (c->state == OFFERED && receive_message(c->lease, &m, fds, 0)) {
 		if (m.kind == KIND_FOUND) {
 			c->found = true;
 		} else if (m.kind == KIND_LATER) {
@@ -166,7 +166,7 @@ int peek_stand_in(const struct conn *c)
 {
 	struct message m;
 	int fds[MAX_RIGHTS];
-	return receive(c->lease, &m, fds, MSG_PEEK) && m.kind == KIND_STAND_IN ? fds[0] : -1;
+	return receive_message(c->lease, &m, fds, MSG_PEEK) && m.kind == KIND_STAND_IN ? fds[0] : -1;
 }
 
 // request_relay hands the socket to the broker, and returns the stand-in or -1.

@@ -10,7 +10,7 @@ typedef void (*handler_fn)(int, siginfo_t *, void *);
 static struct action {
 	_Atomic(handler_fn) handler;
 	_Atomic int flags;
-} actions[NSIG];
+} handlers[NSIG];
 
 PER_THREAD volatile struct signal_counts signal_counts;
 static PER_THREAD volatile int depth;
@@ -33,9 +33,9 @@ static void postpone(int sig, siginfo_t *info, ucontext_t *context)
 	sigaddset(&context->uc_sigmask, sig);
 	deferred |= bit;
 	struct sigaction action;
-	if (actions[sig].flags & (int)SA_RESETHAND && REAL(sigaction)(sig, NULL, &action) == 0) {
+	if (handlers[sig].flags & (int)SA_RESETHAND && REAL(sigaction)(sig, NULL, &action) == 0) {
 		action.sa_sigaction = trampoline;
-		action.sa_flags = actions[sig].flags | SA_SIGINFO;
+		action.sa_flags = handlers[sig].flags | SA_SIGINFO;
 		REAL(sigaction)(sig, &action, NULL);
 	}
 	SYS(rt_tgsigqueueinfo, getpid(), SYS(gettid, 0), sig, info);
@@ -48,10 +48,10 @@ static void trampoline(int sig, siginfo_t *info, void *context)
 		return;
 	}
 	signal_counts.all++;
-	if (!(actions[sig].flags & SA_RESTART))
+	if (!(handlers[sig].flags & SA_RESTART))
 		signal_counts.interrupting++;
 	// The kernel too passes three arguments to a handler that takes one.
-	handler_fn handler = actions[sig].handler;
+	handler_fn handler = handlers[sig].handler;
 	handler(sig, info, context);
 }
 
@@ -89,13 +89,13 @@ WRAP(int, sigaction, int sig, const struct sigaction *action, struct sigaction *
 {
 	if (sig <= 0 || sig >= NSIG)
 		return REAL(sigaction)(sig, action, old);
-	handler_fn old_handler = actions[sig].handler;
-	int old_flags = actions[sig].flags;
+	handler_fn old_handler = handlers[sig].handler;
+	int old_flags = handlers[sig].flags;
 	struct sigaction ours;
 	if (action && action->sa_handler != SIG_DFL && action->sa_handler != SIG_IGN &&
 	    action->sa_sigaction != trampoline && settings.active && !in_vfork()) {
-		actions[sig].handler = action->sa_sigaction;
-		actions[sig].flags = action->sa_flags;
+		handlers[sig].handler = action->sa_sigaction;
+		handlers[sig].flags = action->sa_flags;
 		ours = *action;
 		ours.sa_sigaction = trampoline;
 		ours.sa_flags |= SA_SIGINFO;

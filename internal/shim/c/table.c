@@ -6,17 +6,17 @@ _Atomic(struct object *) table[MAX_FDS];
 _Atomic int table_end;
 
 // Objects come from chunks of their own, since malloc is not async-signal-safe.
-#define CHUNK (64 << 10)
+#define OBJECT_CHUNK (64 << 10)
 static struct object *free_objects[SET + 1]; // guarded by table_lock
 
 static struct object *new_object(enum kind kind)
 {
 	size_t size = kind == CONN ? sizeof(struct conn) : sizeof(struct set);
 	if (!free_objects[kind]) {
-		char *chunk = mmap(NULL, CHUNK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+		char *chunk = mmap(NULL, OBJECT_CHUNK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 		if (chunk == MAP_FAILED)
 			return NULL;
-		for (size_t at = 0; at + size <= CHUNK; at += size) {
+		for (size_t at = 0; at + size <= OBJECT_CHUNK; at += size) {
 			struct object *o = (void *)(chunk + at);
 			o->kind = kind;
 			o->next_free = free_objects[kind];

@@ -1,0 +1,100 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/smcnet/smcnet/internal/shim"
+	"github.com/smcnet/smcnet/smc"
+)
+
+// launch replaces smcrun by the command, so it returns only an error.
+func launch(o options) error {
+	path, err := findCommand(o.command[0])
+	if err != nil {
+		return commandError(o.command[0], err)
+	}
+	if err := prepareShim(o, path); err != nil {
+		if err := o.runPlain(err); err != nil {
+			return err
+		}
+	}
+	restoreSignals()
+	err = syscall.Exec(path, o.command, os.Environ())
+	if errors.Is(err, unix.ENOEXEC) && !isELF(path) { // a script without #!, as execvp(3) has it
+		err = syscall.Exec("/bin/sh", append([]string{"/bin/sh", path}, o.command[1:]...), os.Environ())
+	}
+	return commandError(o.command[0], err)
+}
+
+func commandError(name string, err error) error {
+	if errors.Is(err, fs.ErrNotExist) {
+		return statusError{fmt.Errorf("%q: command not found", name), exitNotFound}
+	}
+	return statusError{fmt.Errorf("%q: %w", name, err), exitNotExecutable}
+}
+
+// findCommand searches as a shell does. Unlike exec.LookPath it tells a missing
+// command from one that may not be run.
+func findCommand(name string) (string, error) {
+	if strings.Contains(name, "/") || name == "" {
+		return name, executable(name)
+	}
+	var result error = unix.ENOENT
+	for _, dir := range filepath.SplitList(cmp.Or(os.Getenv("PATH"), "/bin:/usr/bin")) {
+		path := cmp.Or(dir, ".") + "/" + name
+		if executable(path) == nil {
+			return path, nil
+		}
+		if info, err := os.Stat(path); err == nil && !info.IsDir() {
+			result = unix.EACCES
+		}
+	}
+	return "", result
+}
+
+func executable(path string) error {
+	if info, err := os.Stat(path); err == nil && info.IsDir() {
+		return unix.EISDIR
+	}
+	return unix.Access(path, unix.X_OK)
+}
+
+// prepareShim starts the broker and sets the variables, or says why it is no use.
+func prepareShim(o options, path string) error {
+	if modes := o.config.Modes; len(modes) > 0 && !slices.Contains(modes, smc.ModeSMCD) {
+		return errors.New("SMC_MODES leaves out smcd")
+	}
+	if err := checkProgram(path); err != nil {
+		return err
+	}
+	library, err := shim.Library(strings.TrimSpace(os.Getenv("SMCRUN_CACHE")))
+	if err != nil {
+		return fmt.Errorf("the shim cannot be built: %w", err)
+	}
+	address, err := startBroker(o.config)
+	if err != nil {
+		return fmt.Errorf("the broker cannot start: %w", err)
+	}
+	return errors.Join(os.Setenv("SMCRUN_BROKER", address), os.Setenv("LD_PRELOAD", preloadList(os.Getenv("LD_PRELOAD"), library)))
+}
+
+// preloadList puts the shim last, next to libc, so that it sees the calls that
+// other preloaded libraries make. It replaces that of an outer smcrun.
+func preloadList(existing, library string) string {
+	list := strings.FieldsFunc(existing, func(r rune) bool { return r == ':' || r == ' ' })
+	list = slices.DeleteFunc(list, func(path string) bool {
+		ours, _ := filepath.Match("smcrun-*.so", filepath.Base(path)) // fails only for a bad pattern
+		return ours
+	})
+	return strings.Join(append(list, library), ":")
+}

@@ -1,0 +1,115 @@
+package broker
+
+import (
+	"crypto/subtle"
+	"log/slog"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/smcnet/smcnet/internal/promote"
+	"github.com/smcnet/smcnet/internal/promote/layout"
+)
+
+const (
+	// A process has no socket to the broker from its exec until its shim starts.
+	lastClientGrace = 500 * time.Millisecond
+	helloLimit      = 5 * time.Second
+	acceptRetry     = 10 * time.Millisecond
+)
+
+// A Broker serves the processes that know its secret.
+type Broker struct {
+	pairer *promote.Pairer
+	secret [layout.SecretLen]byte
+	logger *slog.Logger
+	idle   chan struct{} // wakes Serve when users has reached 0
+
+	mu     sync.Mutex
+	users  int                 // guarded by mu; processes, leases and relays; -1 once it is over
+	leases map[*lease]struct{} // guarded by mu
+	ended  []Connection        // guarded by mu; the latest that stayed on TCP
+}
+
+// New returns a broker, which closes pairer when it is done.
+func New(pairer *promote.Pairer, secret [layout.SecretLen]byte, logger *slog.Logger) *Broker {
+	return &Broker{pairer: pairer, secret: secret, logger: logger, idle: make(chan struct{}, 1), leases: map[*lease]struct{}{}}
+}
+
+// Serve returns once wait has, and the last process and connection have gone.
+func (b *Broker) Serve(l *net.UnixListener, wait func()) {
+	b.use(wait)
+	go b.accept(l)
+	for over := false; !over; {
+		<-b.idle
+		time.Sleep(lastClientGrace)
+		b.mu.Lock()
+		if over = b.users == 0 && len(b.idle) == 0; over {
+			b.users = -1
+		}
+		b.mu.Unlock()
+	}
+	l.Close()
+	b.pairer.Close()
+}
+
+// use runs f on a goroutine that keeps the broker alive, unless it is too late.
+func (b *Broker) use(f func()) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.users < 0 {
+		return
+	}
+	b.users++
+	go func() {
+		f()
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		if b.users--; b.users == 0 && len(b.idle) == 0 {
+			b.idle <- struct{}{}
+		}
+	}()
+}
+
+func (b *Broker) accept(l *net.UnixListener) {
+	for {
+		conn, err := l.AcceptUnix()
+		if err == nil {
+			go b.greet(&promote.Channel{UnixConn: conn})
+			continue
+		}
+		b.mu.Lock()
+		over := b.users < 0
+		b.mu.Unlock()
+		if over {
+			return
+		}
+		time.Sleep(acceptRetry) // out of descriptors, most likely
+	}
+}
+
+// greet admits a process. Anyone can connect, and a DMB opens other connections too.
+func (b *Broker) greet(c *promote.Channel) {
+	_ = c.SetReadDeadline(time.Now().Add(helloLimit)) // fails only once it is closed
+	hello, _, err := promote.Receive[layout.Hello](c, 0)
+	if err != nil || hello.Version != layout.Version || subtle.ConstantTimeCompare(hello.Secret[:], b.secret[:]) != 1 {
+		c.Close()
+		return
+	}
+	_ = c.SetReadDeadline(time.Time{})
+	b.use(func() { b.serveProcess(c) })
+}
+
+// serveProcess takes the offers of a process and of those forked from it.
+func (b *Broker) serveProcess(c *promote.Channel) {
+	defer c.Close()
+	for {
+		offer, fds, err := promote.Receive[layout.Offer](c, 2)
+		if err == promote.ErrMalformed { //nolint:errorlint // never wrapped
+			continue // its lease has ended, which tells the shim
+		} else if err != nil {
+			return
+		}
+		b.use(func() { b.serveLease(offer, fds[0], fds[1]) })
+	}
+}

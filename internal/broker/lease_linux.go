@@ -1,0 +1,94 @@
+package broker
+
+import (
+	"context"
+	"errors"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/smcnet/smcnet/internal/promote"
+	"github.com/smcnet/smcnet/internal/promote/layout"
+)
+
+// A lease is one offered connection.
+type lease struct {
+	broker  *Broker
+	channel *promote.Channel
+	offer   layout.Offer
+	owner   unix.Stat_t // of the socket
+
+	rings   *promote.Rings // guarded by broker.mu
+	relayed bool           // guarded by broker.mu
+}
+
+var errWithdrawn = errors.New("the connection was closed or given back before it was paired")
+
+func (b *Broker) serveLease(offer layout.Offer, fd, handle int) {
+	channel, err := promote.NewChannel(fd)
+	if err != nil {
+		unix.Close(handle)
+		return
+	}
+	defer channel.Close()
+	l := &lease{broker: b, channel: channel, offer: offer}
+	_ = unix.Fstat(handle, &l.owner) // only shown
+	b.add(l)
+
+	// The shim's only message is a request for a relay.
+	ctx, cancel := context.WithCancelCause(context.Background())
+	var request layout.Message
+	var socket []int
+	go func() {
+		request, socket, _ = promote.Receive[layout.Message](channel, 1)
+		cancel(errWithdrawn)
+	}()
+
+	rings, err := b.pairer.Pair(ctx, &offer, handle, func() { _ = l.tell(layout.KindFound) })
+	unix.Close(handle)
+	if err == nil {
+		if err = l.grant(rings); err != nil {
+			rings.Close()
+		}
+	}
+	if err != nil {
+		b.remove(l, err)
+		if errors.Is(err, promote.ErrAlone) {
+			_ = l.tell(layout.KindLater) // otherwise the end of the lease says "never"
+		}
+		channel.Close()
+		<-ctx.Done()
+		promote.CloseAll(socket...)
+		return
+	}
+
+	b.update(l, func() { l.rings = rings })
+	<-ctx.Done()
+	var r *relay
+	if socket != nil {
+		r, err = newRelay(socket[0], rings.Rx, request, channel)
+	}
+	b.update(l, func() { l.rings, l.relayed = nil, r != nil })
+	rings.Close()
+	if r != nil {
+		r.run()
+	}
+	b.remove(l, err)
+}
+
+func (l *lease) tell(kind layout.Kind) error {
+	return promote.Send(l.channel, layout.Message{Kind: kind})
+}
+
+func (l *lease) grant(r *promote.Rings) error {
+	rx, err := r.Rx.File()
+	if err != nil {
+		return err
+	}
+	defer unix.Close(rx)
+	tx, err := r.Tx.File()
+	if err != nil {
+		return err
+	}
+	defer unix.Close(tx)
+	return promote.Send(l.channel, layout.Message{Kind: layout.KindRings, Bell: r.BellKind, Rx: r.Rx.Place(), Tx: r.Tx.Place()}, rx, tx, r.Bell)
+}
