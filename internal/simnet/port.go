@@ -15,6 +15,7 @@ type flight struct {
 	due     time.Time
 	peer    netip.AddrPort
 	data    []byte
+	tos     uint8
 	hooked  bool // the hook gets to see it
 	refused bool
 }
@@ -52,9 +53,9 @@ func (p *port) Queue(dst netip.AddrPort, packet *roce.Packet) {
 	switch to := f.ports[dst]; {
 	case to != nil:
 		if p.chance(f.faults.Duplicate) {
-			to.enqueue(p.mistreat(due, data))
+			to.enqueue(p.mistreat(due, data, packet.TOS))
 		}
-		to.enqueue(p.mistreat(due, data))
+		to.enqueue(p.mistreat(due, data, packet.TOS))
 	case f.links[dst.Addr()] != nil: // the host is there, but no device
 		p.enqueue(flight{due: due.Add(f.faults.Delay), peer: dst, data: data, refused: true})
 	}
@@ -62,9 +63,9 @@ func (p *port) Queue(dst netip.AddrPort, packet *roce.Packet) {
 
 func (p *port) chance(probability float64) bool { return p.rand.Float64() < probability }
 
-func (p *port) mistreat(due time.Time, data []byte) flight {
+func (p *port) mistreat(due time.Time, data []byte, tos uint8) flight {
 	faults := &p.fabric.faults
-	fl := flight{due: due, peer: p.local, data: data, hooked: true}
+	fl := flight{due: due, peer: p.local, data: data, tos: tos, hooked: true}
 	if p.chance(faults.Reorder) {
 		fl.due = due.Add(1 + time.Duration(p.rand.Int64N(int64(100*time.Microsecond+2*faults.Delay))))
 	}
@@ -144,6 +145,7 @@ func (p *port) land() bool {
 	cut := func() bool { return f.cut(fl.peer.Addr()) || f.cut(p.local.Addr()) }
 	seen := Packet{Src: fl.peer, Dst: p.local}
 	if hook := f.hook; hook != nil && fl.hooked && !cut() && seen.Parse(fl.data) == nil {
+		seen.TOS = fl.tos
 		f.mu.Unlock()
 		deliver = hook(seen)
 		f.mu.Lock()
