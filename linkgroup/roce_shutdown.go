@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/smcnet/smcnet/cdc"
 	"github.com/smcnet/smcnet/llc"
 )
 
@@ -41,9 +42,10 @@ func (g *roceGroup) unfinished() int {
 	}
 	n := g.users
 	if !g.peer.Foreign {
-		// Our own kind keeps what has arrived.
+		// Our own kind keeps what has arrived, and a reset promises nothing.
 		for _, c := range g.conns.All() {
-			if c.link != nil && c.finalAcknowledged() {
+			reset := c.broken != nil || c.tx.closing&cdc.AbnormalClose != 0
+			if c.link != nil && (c.finalAcknowledged() || c.peerClosed() || reset) {
 				n--
 			}
 		}

@@ -91,6 +91,17 @@ func TestStackCloseObeysItsContext(t *testing.T) {
 	})
 }
 
+// A peer that has died is silent in the same way, if another process has taken its UDP port.
+func TestStackCloseDoesNotWaitForAReset(t *testing.T) {
+	eachSMC(t, func(s *setup) {
+		r := s.remote(server)
+		r.Stop()
+		require.NoError(s, errors.Join(r.here.SetLinger(0), r.here.Close(), s.closeStack(s.Context(), client)))
+		r.Continue()
+		assert.ErrorContains(s, r.there.Receive(1).Err(), "connection reset by peer")
+	})
+}
+
 func TestDefaultStack(t *testing.T) {
 	leak.Check(t)
 	require.NoError(t, smc.Shutdown(t.Context()), "before any use")
