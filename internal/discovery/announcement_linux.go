@@ -139,6 +139,13 @@ func (a *Announcement) Await(ctx context.Context, conn *net.TCPConn) (Agreement,
 	return agreement, nil
 }
 
+// settled reports whether the last connection to a local port was claimed by a
+// listener that has it to itself.
+func (c *Client) settled(server netip.AddrPort) bool {
+	p := c.ports[portKey{Namespace, server.Port()}]
+	return p != nil && p.settled
+}
+
 func (c *Client) portOf(l listenerRef) *port {
 	if l.channel == nil {
 		return nil
@@ -176,7 +183,11 @@ func (a *Announcement) await(ctx context.Context, conn *net.TCPConn) error {
 			if time.Now().After(deadline) || ctx.Err() != nil || a.shared && !taken.IsZero() && time.Since(taken) > sharedPatience {
 				return ErrUnclaimed
 			}
-			a.sleep(ctx, min(retry, time.Until(deadline)))
+			wait := time.Until(deadline)
+			if !here || a.shared || !a.client.settled(a.server) { // short timers slow a dial down
+				wait = min(wait, retry)
+			}
+			a.sleep(ctx, wait)
 		}
 		if a.claimant != nil && (end.owned || !here) {
 			return nil

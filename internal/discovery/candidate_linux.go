@@ -102,7 +102,7 @@ func (c *Candidate) Await() (Agreement, error) {
 		}
 
 		wake := time.Now().Add(retry)
-		if c.intent == nil && c.deadline.Before(wake) {
+		if c.intent == nil && c.deadline.Before(wake) || c.intent != nil && c.intent.from.reach != Network {
 			wake = c.deadline
 		}
 		_ = c.conn.SetReadDeadline(wake)
