@@ -9,8 +9,10 @@ import (
 	"time"
 
 	"github.com/smcnet/smcnet/clc"
+	"github.com/smcnet/smcnet/internal/trace"
 	"github.com/smcnet/smcnet/ism"
 	"github.com/smcnet/smcnet/rmb"
+	"github.com/smcnet/smcnet/status"
 )
 
 // ISMConfig configures an [ISM].
@@ -22,6 +24,8 @@ type ISMConfig struct {
 	// Sweep is the interval of a group's housekeeping. An idle ring has given
 	// its pages back after two.
 	Sweep time.Duration
+	// Tap gets the events, unless it is nil.
+	Tap *trace.Tap
 }
 
 // ISM owns the SMC-D link groups of a stack. It is safe for concurrent use.
@@ -34,6 +38,9 @@ type ISM struct {
 	devices []ism.Device         // guarded by mu
 	groups  map[ismKey]*ismGroup // guarded by mu; those that take new connections
 	lastID  uint32               // guarded by mu
+
+	unfreed map[*ismGroup]struct{} // guarded by mu
+	freed   status.Counters        // guarded by mu; the sums of all other groups
 }
 
 // An ismKey finds a group. A server knows it by the remote device, and a client
@@ -46,7 +53,7 @@ type ismKey struct {
 
 // NewISM returns an ISM with no devices.
 func NewISM(config ISMConfig) *ISM {
-	return &ISM{config: config, groups: map[ismKey]*ismGroup{}}
+	return &ISM{config: config, groups: map[ismKey]*ismGroup{}, unfreed: map[*ismGroup]struct{}{}}
 }
 
 // AddDevice puts a device to use. Like Linux's driver it joins the VLAN of
@@ -147,7 +154,7 @@ func (m *ISM) enter(key ismKey, create bool) (*ismGroup, error) {
 	default:
 		m.lastID++
 		g = newISMGroup(m, key, m.lastID)
-		m.groups[key] = g
+		m.groups[key], m.unfreed[g] = g, struct{}{}
 		m.keepers.Go(g.keep)
 	}
 	return g, nil

@@ -5,10 +5,12 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/smcnet/smcnet/cdc"
 	"github.com/smcnet/smcnet/clc"
 	"github.com/smcnet/smcnet/internal/spin"
+	"github.com/smcnet/smcnet/internal/trace"
 	"github.com/smcnet/smcnet/ism"
 	"github.com/smcnet/smcnet/rmb"
 )
@@ -36,6 +38,9 @@ type ISMConn struct {
 	consumerWord [8]byte // guarded by stream.ctl.mu
 
 	swept, trimmed uint64 // guarded by stream.tx.turn; tx.total at the last sweep and trim
+
+	reported atomic.Uint64 // consumerWord, for the trace
+	traced   [2]cdc.Word   // guarded by stream.rx.mu; the slot as last traced
 }
 
 func newISMConn(g *ismGroup, e *rmb.Element[dmbRegion]) *ISMConn {
@@ -45,6 +50,7 @@ func newISMConn(g *ismGroup, e *rmb.Element[dmbRegion]) *ISMConn {
 		group:   g, element: e, own: e.Region.Element(e.Index),
 	}
 	c.stream = newStream(c, c.own.Slot, c.own.Data)
+	c.stream.tap, c.stream.ringUse = g.owner.config.Tap, useOf(e)
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	c.FirstContact = !g.contacted
@@ -108,7 +114,11 @@ func (c *ISMConn) write(offset uint32, p []byte) error {
 
 func (c *ISMConn) produced(producer cdc.Cursor) error {
 	binary.NativeEndian.PutUint64(c.producerWord[:], uint64(cdc.MakeWord(producer, 0)))
-	return c.theirs.MoveData(true, cdc.ProducerOffset, c.producerWord[:])
+	err := c.theirs.MoveData(true, cdc.ProducerOffset, c.producerWord[:])
+	if c.stream.tap.Wants(trace.CDC) {
+		c.traceSent()
+	}
+	return err
 }
 
 // consumed leaves in the note what the peer needs to know if we are killed.
@@ -124,6 +134,10 @@ func (c *ISMConn) report(consumer cdc.Cursor, flags cdc.Flags) {
 	binary.NativeEndian.PutUint64(c.consumerWord[:], uint64(cdc.MakeWord(consumer, flags)))
 	// It fails only if the DMB is revoked, and then a DMB event resets the stream.
 	_ = c.theirs.MoveData(true, cdc.ConsumerOffset, c.consumerWord[:])
+	c.reported.Store(uint64(cdc.MakeWord(consumer, flags)))
+	if c.stream.tap.Wants(trace.CDC) {
+		c.traceSent()
+	}
 }
 
 func (c *ISMConn) arm()                 { c.own.Arm() }
@@ -142,6 +156,7 @@ func (c *ISMConn) flush() error {
 func (c *ISMConn) release() {
 	c.group.mu.Lock()
 	c.group.conns.Delete(alertToken(c.own.Signal))
+	c.stream.addTo(&c.group.released, handledBy(&c.group.released.Connections, c.group.role, 2))
 	c.group.mu.Unlock()
 	c.Cancel()
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/smcnet/smcnet/internal/spin"
 	"github.com/smcnet/smcnet/ism"
 	"github.com/smcnet/smcnet/rmb"
+	"github.com/smcnet/smcnet/status"
 )
 
 // An ismGroup is an SMC-D link group: one path to a remote device, our DMBs on
@@ -40,6 +41,9 @@ type ismGroup struct {
 	users     int             // guarded by mu; handshakes and unreleased connections
 	idleSince time.Time       // guarded by mu
 	contacted bool            // guarded by mu; the peer is known to have the group too
+
+	introduced status.Peer     // guarded by mu
+	released   status.Counters // guarded by mu; the sums of the connections that have left conns
 }
 
 var (
@@ -67,12 +71,14 @@ func newISMGroup(m *ISM, key ismKey, id uint32) *ismGroup {
 // keep runs the group's life: it opens the path, keeps house, and frees
 // everything when the group has ended and its last user has left.
 func (g *ismGroup) keep() {
+	defer g.owner.free(g)
 	g.err = g.open()
 	close(g.opened)
 	if g.err != nil {
 		g.end(g.err)
 		return
 	}
+	g.note("link group made", nil, false)
 	ticker := time.NewTicker(g.owner.config.Sweep)
 	for g.ctx.Err() == nil {
 		select {
@@ -83,6 +89,7 @@ func (g *ismGroup) keep() {
 	}
 	ticker.Stop()
 	g.end(errTerminated)
+	g.note("link group ended", context.Cause(g.ctx), false)
 	// The path ends before the DMBs go, so that the peer can still attach the
 	// one that our last Confirm named.
 	g.peer.Shutdown()

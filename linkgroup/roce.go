@@ -6,9 +6,11 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/smcnet/smcnet/clc"
 	"github.com/smcnet/smcnet/rdma"
+	"github.com/smcnet/smcnet/status"
 )
 
 // RoCE owns the SMC-R link groups of a stack. It is safe for concurrent use.
@@ -18,12 +20,16 @@ import (
 type RoCE struct {
 	config  RoCEConfig
 	keepers sync.WaitGroup // one goroutine a group
+	timeout atomic.Int64   // replaces config.TestLinkTimeout unless it is 0
 
 	mu      sync.Mutex
 	devices []*roceDevice // guarded by mu; replaced, never changed
 	groups  []*roceGroup  // guarded by mu; oldest first, until their links are gone
 	lastID  uint32        // guarded by mu
 	closing bool          // guarded by mu
+
+	unfreed map[*roceGroup]struct{} // guarded by mu
+	freed   status.Counters         // guarded by mu; the sums of all other groups
 }
 
 var (
@@ -36,7 +42,7 @@ func NewRoCE(config RoCEConfig) (*RoCE, error) {
 	if err := config.normalize(); err != nil {
 		return nil, err
 	}
-	return &RoCE{config: config}, nil
+	return &RoCE{config: config, unfreed: map[*roceGroup]struct{}{}}, nil
 }
 
 // PeerID returns the stack's own ID.
@@ -256,7 +262,8 @@ func (m *RoCE) newGroup(dev *roceDevice, role Role, peer RoCEPeer) (*roceGroup, 
 	if err != nil {
 		return nil, &DeclineError{clc.DiagErrRdyLink, err}
 	}
-	m.groups = append(m.groups, g)
+	m.groups, m.unfreed[g] = append(m.groups, g), struct{}{}
+	g.note("link group made", nil, false)
 	m.keepers.Go(g.keep)
 	return g, nil
 }

@@ -126,5 +126,6 @@ func (c *RoCEConn) retire() {
 		g.rings.Put(c.ring)
 		c.ring = nil
 		g.conns.Delete(cdc.AlertToken(c.Buffer.AlertToken))
+		c.stream.addTo(&g.released, handledBy(&g.released.Connections, g.role, int(g.peer.Version)))
 	}
 }

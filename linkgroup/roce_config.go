@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/smcnet/smcnet/clc"
+	"github.com/smcnet/smcnet/internal/trace"
 	"github.com/smcnet/smcnet/llc"
 	"github.com/smcnet/smcnet/rdma"
 	"github.com/smcnet/smcnet/rmb"
@@ -33,6 +34,8 @@ type RoCEConfig struct {
 
 	// NoPolling makes every wait park, as a simulated clock needs.
 	NoPolling bool
+	// Tap gets the events, unless it is nil.
+	Tap *trace.Tap
 }
 
 const (

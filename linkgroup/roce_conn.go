@@ -116,6 +116,7 @@ func (c *RoCEConn) enter(l *link) error {
 	}}
 	c.slot.Reset()
 	c.stream = newStream(c, &c.slot, elementBytes(c.ring))
+	c.stream.tap, c.stream.ringUse, c.stream.sendUse = g.owner.config.Tap, useOf(c.ring), useOf(c.sendBuffer)
 	c.tx.buffer = elementBytes(c.sendBuffer)
 	c.named, c.rx.link = l, l
 	c.listens.Store(l.device)

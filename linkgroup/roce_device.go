@@ -3,7 +3,6 @@ package linkgroup
 import (
 	"fmt"
 	"maps"
-	"runtime"
 	"sync"
 	"sync/atomic"
 
@@ -30,6 +29,8 @@ type roceDevice struct {
 	pnet   string
 	cq     rdma.CQ
 	poller *spin.Poller
+
+	polling devicePolling
 
 	up      atomic.Bool
 	links   atomic.Pointer[map[rdma.QPN]*link] // replaced under mu, never changed
@@ -125,24 +126,6 @@ func (d *roceDevice) drain() {
 	}
 	d.cq.StopPolling()
 }
-
-// Poll implements [spin.Source].
-func (d *roceDevice) Poll() {
-	if d.dispatching.TryLock() {
-		d.dispatch()
-		d.dispatching.Unlock()
-	}
-}
-
-// Mute implements [spin.Source]. The device notices polling by itself.
-func (d *roceDevice) Mute() {}
-
-// Unmute implements [spin.Source].
-func (d *roceDevice) Unmute() { d.cq.StopPolling() }
-
-// SharesCPU implements [spin.Source]. The peer's processor is unknown, but a
-// poller on our only one would be in the way of our own goroutines.
-func (d *roceDevice) SharesCPU() bool { return d.owner.config.NoPolling || runtime.NumCPU() == 1 }
 
 // attach starts dispatching a link's completions. The link must call detach.
 func (d *roceDevice) attach(l *link) error {

@@ -1,6 +1,7 @@
 package linkgroup
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -87,6 +88,7 @@ func (g *roceGroup) removeLink(l *link, notice llc.Message, cause error) {
 	}
 	if to != nil && wasActive {
 		g.counters.LinksLost++
+		l.note("link lost", cause, true)
 		g.wantLink(relinkDelay)
 	}
 	for _, c := range g.connections() {
@@ -186,6 +188,7 @@ func (m *RoCE) Migrate(group uint32, device string) error {
 		return fmt.Errorf("link group %08x has no working link on %q, only on %q", group, device, slices.Compact(names))
 	}
 	g.preferred = preferred
+	g.note("link group migrated", fmt.Errorf("an operator chose %s", cmp.Or(device, "all ports")), false)
 	g.spread()
 	return nil
 }

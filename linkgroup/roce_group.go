@@ -11,6 +11,7 @@ import (
 	"github.com/smcnet/smcnet/cdc"
 	"github.com/smcnet/smcnet/llc"
 	"github.com/smcnet/smcnet/rmb"
+	"github.com/smcnet/smcnet/status"
 )
 
 // A roceGroup is an SMC-R link group: its links, our buffers on them, the
@@ -61,6 +62,8 @@ type roceGroup struct {
 	farewell    llc.Reason // what to tell the peer at the end, or 0
 	peerEnded   bool       // the peer has sent DELETE LINK for all links
 	counters    GroupCounters
+	introduced  status.Peer
+	released    status.Counters // the sums of the connections and links that have gone
 }
 
 var (
@@ -193,6 +196,7 @@ func (g *roceGroup) end(reason llc.Reason, cause error) {
 	if g.ctx.Err() == nil {
 		g.farewell = reason
 		g.cancel(cause)
+		g.note("link group ended", cause, g.established && g.users > 0 && !errors.Is(cause, errShutdown) && !g.peerEnded)
 	}
 }
 
@@ -205,6 +209,7 @@ func (g *roceGroup) terminate(reason llc.Reason, cause error) {
 // keep runs the group's life, and frees everything when the group has ended
 // and its last user has left.
 func (g *roceGroup) keep() {
+	defer g.owner.free(g)
 	var worker sync.WaitGroup
 	worker.Go(g.work)
 	g.watch()
@@ -254,6 +259,7 @@ func (g *roceGroup) doChores() {
 	g.mu.Lock()
 	g.dying = slices.Delete(g.dying, 0, len(dying))
 	for _, l := range dying {
+		addLink(&g.released, l.describe().Counters)
 		l.free()
 		l.device.detach(l)
 	}

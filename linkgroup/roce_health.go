@@ -47,7 +47,7 @@ type healthCounts struct {
 
 // sound reports whether the link is fit for new work.
 func (l *link) sound() bool {
-	return l.state == LinkActive && l.device.up.Load() && l.health.silent < l.group.owner.config.TestLinkTimeout/2
+	return l.state == LinkActive && l.device.up.Load() && l.health.silent < l.group.owner.testLinkTimeout()/2
 }
 
 // probe asks for a TEST LINK, and returns the number that its answer will have.
@@ -160,7 +160,7 @@ func (g *roceGroup) reviewConns(elapsed time.Duration) {
 // watch is the keeper's loop, which returns when the group has ended.
 func (g *roceGroup) watch() {
 	config := &g.owner.config
-	busy := min(busyTick, config.TestLinkTimeout/4)
+	busy := min(busyTick, g.owner.testLinkTimeout()/4)
 	idle := max(busy, min(idleTick, config.TestLinkInterval/4, config.Linger/2))
 	period := busy
 	timer := time.NewTimer(period)
@@ -176,7 +176,9 @@ func (g *roceGroup) watch() {
 				timer.Reset(period)
 			}
 		case <-timer.C:
-			if period = idle; g.tick(busy) {
+			elapsed := busy
+			busy = min(busyTick, g.owner.testLinkTimeout()/4)
+			if period = idle; g.tick(elapsed) {
 				period = busy
 			}
 			timer.Reset(period)
@@ -186,7 +188,7 @@ func (g *roceGroup) watch() {
 
 // tick checks on the links, and reports whether the group is busy.
 func (g *roceGroup) tick(elapsed time.Duration) (busy bool) {
-	config := &g.owner.config
+	config, timeout := &g.owner.config, g.owner.testLinkTimeout()
 	g.mu.Lock()
 	defer g.unlock()
 	links := slices.DeleteFunc(slices.Clone(g.links), func(l *link) bool { return l.state != LinkActive })
@@ -199,11 +201,11 @@ func (g *roceGroup) tick(elapsed time.Duration) (busy bool) {
 	}
 	for _, l := range links {
 		switch h := &l.health; {
-		case h.silent >= config.LinkBound, h.silent >= config.TestLinkTimeout && h.outvoted >= config.TestLinkTimeout/2:
+		case h.silent >= config.LinkBound, h.silent >= timeout && h.outvoted >= timeout/2:
 			g.dropLink(l, llc.ReasonLostPath, fmt.Errorf("%w on %s for %v", errSilent, l.device.port.Device, h.silent))
 		case !l.out.empty():
 		case h.answered < h.probes:
-			if h.silent >= config.TestLinkTimeout/2 {
+			if h.silent >= timeout/2 {
 				l.sendProbe() // the last one has arrived, and been dropped
 			}
 		case time.Since(h.heard) >= config.TestLinkInterval:

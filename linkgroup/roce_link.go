@@ -90,6 +90,7 @@ type link struct {
 	reposts  []rdma.RecvWR // scratch
 	health   health
 	counters LinkCounters
+	meter    linkMeter
 }
 
 // newLink makes an activating link on which every region is registered. The
@@ -198,6 +199,7 @@ func (l *link) complete(completions []rdma.Completion, woken []*Stream) []*Strea
 	}
 	l.counters.Completions += uint64(len(completions))
 	l.counters.Batches++
+	l.meter.largestBatch = max(l.meter.largestBatch, len(completions))
 	l.reposts = l.reposts[:0]
 	var failure error
 	for i := range completions {

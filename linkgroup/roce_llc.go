@@ -105,6 +105,7 @@ func (l *link) confirmLink(m llc.ConfirmLink) {
 		return
 	}
 	l.state, l.peerUID, g.established = LinkActive, m.UserID, true
+	defer l.note("link up", nil, false) // by when it has its number
 	if g.role == Server {
 		l.setConfirmed()
 	} else {

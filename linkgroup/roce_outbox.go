@@ -24,9 +24,12 @@ type outbox struct {
 	oldest, size int
 	longInFlight bool // Linux can take only one long message at a time
 
+	deferred bool // the device's poller will post
+
 	// The batch that is being built.
 	writes, sends []rdma.SendWR
 	encoded       []byte
+	unannounced   uint8 // the last of writes, which have no SEND yet
 }
 
 // A flight is an unacknowledged SEND.
@@ -34,6 +37,7 @@ type flight struct {
 	conn *RoCEConn // nil for LLC
 	announcement
 	hurried, long bool
+	writes        uint8 // the WRITEs that it follows
 }
 
 func (o *outbox) init(depths queueDepths) {
@@ -58,12 +62,16 @@ func (o *outbox) withdraw(c *RoCEConn) {
 	}
 }
 
-func (o *outbox) addWrite(wr rdma.SendWR) { o.writes = append(o.writes, wr) }
+func (o *outbox) addWrite(wr rdma.SendWR) {
+	o.writes = append(o.writes, wr)
+	o.unannounced++
+}
 
 func (o *outbox) addSend(wr rdma.SendWR, f flight) {
 	wr.Op = rdma.OpSend
 	wr.Flags |= rdma.Signaled | rdma.Solicited
 	o.sends = append(o.sends, wr)
+	f.writes, o.unannounced = o.unannounced, 0
 	o.flights[(o.oldest+o.size)%len(o.flights)] = f
 	o.size++
 }
@@ -79,6 +87,9 @@ func (o *outbox) addCDC(c *RoCEConn, m cdc.Message, a announcement, hurried bool
 	o.encoded = m.Append(o.encoded)
 	o.addSend(rdma.SendWR{Flags: flags, Buf: o.encoded[start:]}, flight{conn: c, announcement: a, hurried: hurried})
 	c.link.counters.CDCSent++
+	if c.link.traced() {
+		c.link.trace(true, o.encoded[start:], c)
+	}
 }
 
 // send queues an LLC message, which leaves when group.mu is released.
@@ -86,6 +97,9 @@ func (l *link) send(m llc.Message) {
 	if l.state != LinkInactive {
 		l.out.llc = append(l.out.llc, m.Append(nil, l.group.peer.Version))
 		l.counters.LLCSent++
+		if l.traced() {
+			l.trace(true, l.out.llc[len(l.out.llc)-1], nil)
+		}
 	}
 }
 

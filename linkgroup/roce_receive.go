@@ -49,6 +49,9 @@ type doubt struct {
 func (l *link) receive(b []byte) *Stream {
 	g := l.group
 	l.health.received++
+	if l.traced() {
+		l.trace(false, b, nil)
+	}
 	if len(b) == 0 || b[0] != cdc.Type {
 		l.receiveLLC(b)
 		return nil
@@ -207,7 +210,7 @@ func (c *RoCEConn) review(elapsed time.Duration) bool {
 		c.doom = nil
 	}
 	if c.doom != nil {
-		if c.doomedFor += elapsed; c.doomedFor > g.owner.config.TestLinkTimeout {
+		if c.doomedFor += elapsed; c.doomedFor > g.owner.testLinkTimeout() {
 			c.abort(c.doom)
 		}
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/smcnet/smcnet/cdc"
 	"github.com/smcnet/smcnet/internal/spin"
+	"github.com/smcnet/smcnet/internal/tally"
 	"github.com/smcnet/smcnet/rdma"
 )
 
@@ -65,12 +66,16 @@ func (c *RoCEConn) write(_ uint32, p []byte) error {
 func (c *RoCEConn) produced(cdc.Cursor) error {
 	g := c.group
 	g.mu.Lock()
-	defer g.unlock()
-	if c.broken != nil {
-		return c.broken
+	if err := c.broken; err != nil {
+		g.mu.Unlock()
+		return err
 	}
 	c.tx.produced = c.tx.written
-	c.schedule()
+	if c.schedule(); c.tx.queued && c.pending() <= smallWrite && c.link.leaveToPoller() {
+		g.mu.Unlock()
+	} else {
+		g.unlock()
+	}
 	return nil
 }
 
@@ -203,6 +208,7 @@ func (c *RoCEConn) addWrites(from, to uint64) bool {
 			RKey: token.RKey, RemoteAddr: token.Addr + c.peerOffset + dst,
 		})
 		l.counters.Writes++
+		l.meter.writeSizes[tally.Bucket(int(n))]++
 		from += n
 	}
 	return true

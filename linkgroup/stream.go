@@ -16,6 +16,7 @@ import (
 
 	"github.com/smcnet/smcnet/cdc"
 	"github.com/smcnet/smcnet/internal/spin"
+	"github.com/smcnet/smcnet/internal/trace"
 	"github.com/smcnet/smcnet/rmb"
 )
 
@@ -64,6 +65,9 @@ type Stream struct {
 	slot     *cdc.Slot // the peer's latest state
 	ring     rmb.Ring  // ours, which the peer writes
 	peerSize uint32    // of the peer's ring
+	tap      *trace.Tap
+
+	ringUse, sendUse bufferUse
 
 	status   atomic.Uint32
 	answered atomic.Bool // we have written since we last read
@@ -77,6 +81,7 @@ type Stream struct {
 		fresh    uint32        // guarded by mu; bytes read since the last report
 		spill    *bytes.Buffer // guarded by mu; comes before the ring's data, and is never empty
 		total    uint64        // guarded by mu
+		counts   readCounts
 	}
 
 	tx struct {
@@ -85,6 +90,7 @@ type Stream struct {
 		producer cdc.Cursor // guarded by turn
 		blocked  bool       // guarded by turn; the peer has been told WriteBlocked
 		total    uint64     // guarded by turn
+		counts   writeCounts
 	}
 
 	ctl struct {
@@ -93,6 +99,9 @@ type Stream struct {
 		consumer cdc.Cursor // guarded by mu; as last reported
 		blocked  cdc.Flags  // guarded by mu
 		released bool       // guarded by mu
+
+		introduced  bool // guarded by mu; the handshake has succeeded
+		writerWaits bool // guarded by mu; a Write holds tx.turn and changes nothing
 	}
 }
 

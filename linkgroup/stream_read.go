@@ -9,6 +9,8 @@ import (
 
 	"github.com/smcnet/smcnet/cdc"
 	"github.com/smcnet/smcnet/internal/spin"
+	"github.com/smcnet/smcnet/internal/tally"
+	"github.com/smcnet/smcnet/internal/trace"
 )
 
 const (
@@ -82,10 +84,20 @@ func (s *Stream) tryRead(p []byte) (n int, seen cdc.Word, err error) {
 			s.abort(corrupt)
 			return 0, 0, s.resetOnce(io.EOF)
 		}
+		if s.tap.Wants(trace.CDC) {
+			s.traceRead(producer, consumer)
+		}
 		if n = min(int(unread), len(p)); n > 0 {
+			s.rx.counts.full += oneIf(int(unread) == len(s.ring))
 			s.consume(p[:n], consumer.Flags())
 		} else {
 			seen, err = producer, s.endOfData(status, consumer.Flags())
+		}
+	}
+	if n > 0 {
+		s.rx.counts.sizes[tally.Bucket(n)]++
+		if s.tap.Wants(trace.Data) {
+			s.traceData(false, p[:n])
 		}
 	}
 	s.rx.mu.Unlock()

@@ -7,6 +7,7 @@ import (
 
 	"github.com/smcnet/smcnet/cdc"
 	"github.com/smcnet/smcnet/internal/spin"
+	"github.com/smcnet/smcnet/internal/trace"
 )
 
 // A writeWait is a writer's wait for room, a close flag, or data to spill.
@@ -28,6 +29,7 @@ func (w *writeWait) Arm() { w.stream.path.arm() }
 func (s *Stream) Write(p []byte) (int, error) {
 	s.tx.turn.Lock()
 	n, err := s.write(p)
+	s.countWrite(n)
 	s.setBlocked(false)
 	s.tx.turn.Unlock()
 	if err == errBadSlot {
@@ -75,7 +77,7 @@ func (s *Stream) write(p []byte) (n int, err error) {
 			}
 		}
 		s.tx.wait.producer, s.tx.wait.consumer = producer, consumer
-		s.path.poller().Wait(&s.tx.wait.Waiter, &s.tx.wait, true)
+		s.awaitRoom(n, window == 0)
 	}
 }
 
@@ -93,6 +95,9 @@ func (s *Stream) produce(p []byte) error {
 	}
 	s.tx.producer = s.tx.producer.Advance(uint32(len(p)), s.peerSize)
 	s.tx.total += uint64(len(p))
+	if s.tap.Wants(trace.Data) {
+		s.traceData(true, p)
+	}
 	if !s.answered.Load() {
 		s.answered.Store(true)
 	}

@@ -31,6 +31,9 @@ type Element[R Region] struct {
 	Index  int // from 0
 	Size   int
 
+	// How Get came by it.
+	Reused, Downgraded bool
+
 	region *region[R]
 	used   uint64 // guarded by Pool.mu; the sweep after which it was put back, or 0 once trimmed
 }
@@ -69,7 +72,8 @@ func NewPool[R Region](budget *Budget, allocate Allocator[R]) *Pool[R] {
 // Get returns an element of size's class, or a smaller one if only that fits
 // the budget.
 func (p *Pool[R]) Get(ctx context.Context, size int) (*Element[R], error) {
-	size, err := p.budget.take(SizeClass(size))
+	wanted := SizeClass(size)
+	size, err := p.budget.take(wanted)
 	if err != nil {
 		return nil, err
 	}
@@ -77,9 +81,11 @@ func (p *Pool[R]) Get(ctx context.Context, size int) (*Element[R], error) {
 	if e == nil {
 		if e, err = p.grow(ctx, size); err != nil {
 			p.budget.give(size)
+			return nil, err
 		}
 	}
-	return e, err
+	e.Downgraded = size < wanted
+	return e, nil
 }
 
 // reuse takes an element from the oldest region that has one, which lets newer
@@ -92,6 +98,7 @@ func (p *Pool[R]) reuse(size int) (e *Element[R], existing int) {
 		case r.size != size:
 		case len(r.free) > 0:
 			e, r.free = r.free[len(r.free)-1], r.free[:len(r.free)-1]
+			e.Reused = true
 			return e, 0
 		case r.fresh < r.count:
 			return r.next(), 0

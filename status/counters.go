@@ -113,8 +113,8 @@ type Completions struct {
 
 // Retransmissions are those of software RoCE. A card keeps its own.
 type Retransmissions struct {
-	Packets  uint64 `json:"packets"`
-	Timeouts uint64 `json:"timeouts"`
+	Packets    uint64 `json:"packets"`    // that we sent again
+	Duplicates uint64 `json:"duplicates"` // that we received again
 }
 
 // Paths counts changes of links, and of the link on which a connection sends.

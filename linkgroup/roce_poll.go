@@ -1,0 +1,116 @@
+package linkgroup
+
+import (
+	"math/rand/v2"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/smcnet/smcnet/internal/spin"
+)
+
+const (
+	// smallWrite is the most that waits for a batch. Beyond it, the copying
+	// costs more than the system call.
+	smallWrite = 4 << 10
+
+	// A poll that hears nothing for vainPoll casts suspicion on its processor,
+	// for as long as suspicion.
+	vainPoll  = 50 * time.Microsecond
+	suspicion = time.Millisecond
+)
+
+// devicePolling is the state with which a device is a [spin.Source].
+type devicePolling struct {
+	quiet atomic.Int32 // polls since the last completion
+
+	mu       sync.Mutex
+	pollers  int       // guarded by mu
+	deferred []*link   // guarded by mu; those that have left their posting to a poller
+	spare    []*link   // guarded by mu; to swap with deferred
+	since    time.Time // guarded by mu; when the poller began, or the suspicion
+	suspect  uint32    // guarded by mu; a processor's number plus one, or 0
+}
+
+// leaveToPoller reports whether a poller will post what is due on the link. One
+// that is at work while we write has just woken several connections, and will
+// be back when they have run. Their messages then share one system call. The
+// caller holds group.mu.
+func (l *link) leaveToPoller() bool {
+	if l.out.deferred {
+		return true
+	}
+	p := &l.device.polling
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.pollers > 0 {
+		p.deferred, l.out.deferred = append(p.deferred, l), true
+	}
+	return l.out.deferred
+}
+
+func (p *devicePolling) postDeferred() {
+	p.mu.Lock()
+	links := p.deferred
+	if len(links) == 0 {
+		p.mu.Unlock()
+		return
+	}
+	p.deferred, p.spare = p.spare, nil
+	p.mu.Unlock()
+	for _, l := range links {
+		l.group.mu.Lock()
+		l.out.deferred = false
+		l.group.unlock()
+	}
+	clear(links)
+	p.mu.Lock()
+	p.spare = links[:0]
+	p.mu.Unlock()
+}
+
+// Poll implements [spin.Source].
+func (d *roceDevice) Poll() {
+	d.polling.postDeferred()
+	if d.dispatching.TryLock() {
+		if d.dispatch() > 0 {
+			d.polling.quiet.Store(0)
+		} else {
+			d.polling.quiet.Add(1)
+		}
+		d.dispatching.Unlock()
+	}
+}
+
+// Mute implements [spin.Source]. The device notices polling by itself.
+func (d *roceDevice) Mute() {
+	p := &d.polling
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.pollers++
+	p.since, p.suspect = time.Now(), 0
+}
+
+// Unmute implements [spin.Source].
+func (d *roceDevice) Unmute() {
+	p := &d.polling
+	p.mu.Lock()
+	p.pollers--
+	// Both ends would reach the same conclusion and move together, so each
+	// tosses a coin.
+	if p.quiet.Swap(0) > 8 && time.Since(p.since) > vainPoll && rand.N(2) == 0 {
+		p.since, p.suspect = time.Now(), spin.CPU()+1
+	}
+	p.mu.Unlock()
+	p.postDeferred()
+	d.cq.StopPolling()
+}
+
+// SharesCPU implements [spin.Source]. A peer on this host, as in another
+// container, does not say where it runs, so a poll in vain is the only sign.
+func (d *roceDevice) SharesCPU() bool {
+	p := &d.polling
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return d.owner.config.NoPolling || p.suspect != 0 && time.Since(p.since) < suspicion && p.suspect == spin.CPU()+1
+}
