@@ -153,8 +153,8 @@ static int absorb(const struct set *s, struct epoll_event *events, int n)
 		if (!e)
 			continue;
 		if (!bell) {
-			e->edge = true;
 			e->probe |= events[i].events != EPOLLOUT;
+			e->edge |= events[i].events != EPOLLOUT || !tx_on_ring(e->conn);
 		}
 		list_entry(e);
 	}

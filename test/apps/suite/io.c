@@ -1,0 +1,247 @@
+// Reading, writing and ending a stream.
+#include "suite.h"
+
+#include <sys/mman.h>
+
+static char buf[256];
+
+CASE(every_form_of_io)
+{
+	struct pair p = warm_pair();
+	struct iovec out[] = {{"c", 1}, {"", 0}, {"de", 2}}, in[] = {{buf, 2}, {buf + 2, 1}};
+	struct mmsghdr many[] = {{.msg_hdr = {.msg_iov = out, .msg_iovlen = 3}}, {.msg_hdr = {.msg_iov = out, .msg_iovlen = 1}}};
+	EQ(send(p.a, "a", 1, MSG_MORE), 1);
+	EQ(sendto(p.a, "b", 1, 0, NULL, 0), 1);
+	EQ(writev(p.a, out, 3), 3);
+	EQ(sendmsg(p.a, &many[0].msg_hdr, 0), 3);
+	EQ(sendmmsg(p.a, many, 2, 0), 2);
+	EQ(pwritev2(p.a, out, 3, -1, 0), 3);
+	EQ(write(p.a, "", 0), 0);
+
+	struct sockaddr_in from;
+	socklen_t len = sizeof from;
+	EQ(recvfrom(p.b, buf, 2, MSG_WAITALL, &from, &len), 2);
+	EQ(len, 0);
+	EQ(readv(p.b, in, 2), 3);
+	EQ(memcmp(buf, "cde", 3), 0);
+	many[0].msg_hdr = (struct msghdr){.msg_iov = in, .msg_iovlen = 2, .msg_flags = -1};
+	EQ(recvmsg(p.b, &many[0].msg_hdr, MSG_WAITALL), 3);
+	EQ(many[0].msg_hdr.msg_flags, 0);
+	EQ(recvmmsg(p.b, many, 1, MSG_WAITALL, NULL), 1);
+	EQ(many[0].msg_len, 3);
+	EQ(preadv2(p.b, in + 1, 1, -1, 0), 1);
+	EQ(read(p.b, buf, 0), 0);
+	get(p.b, "cde");
+	FAILS(recv(p.b, buf, 1, MSG_DONTWAIT), EAGAIN);
+	EQ(on_ring(p.a, p.b), shimmed);
+}
+
+CASE(ipv4_mapped_client)
+{
+	struct pair p = fresh_pair(AF_INET6);
+	warm(p);
+	EQ(on_ring(p.b, p.a), shimmed);
+}
+
+CASE(peek_discard_and_count)
+{
+	struct pair p = warm_pair();
+	int n;
+	put(p.a, "hello");
+	EQ(recv(p.b, buf, 3, MSG_PEEK), 3);
+	EQ(ioctl(p.b, FIONREAD, &n), 0);
+	EQ(n, 5);
+	EQ(recv(p.b, NULL, 2, MSG_TRUNC), 2);
+	get(p.b, "llo");
+}
+
+static void put_world(int fd) { put(fd, "world"); }
+static void shut_write(int fd) { EQ(shutdown(fd, SHUT_WR), 0); }
+static void shut_read(int fd) { EQ(shutdown(fd, SHUT_RD), 0); }
+
+CASE(wait_all)
+{
+	struct pair p = warm_pair();
+	for (int peek = 0; peek <= MSG_PEEK; peek += MSG_PEEK) {
+		put(p.a, "hello");
+		pthread_t t = when_blocked(put_world, p.a);
+		EQ(recv(p.b, buf, 10, MSG_WAITALL | peek), 10);
+		EQ(memcmp(buf, "helloworld", 10), 0);
+		pthread_join(t, NULL);
+	}
+	pthread_t t = when_blocked(shut_write, p.a);
+	EQ(recv(p.b, buf, 20, MSG_WAITALL), 10);
+	EQ(recv(p.b, buf, 20, MSG_WAITALL), 0);
+	pthread_join(t, NULL);
+}
+
+static void *put_bulk(void *fd)
+{
+	put_pattern(*(int *)fd, 0, 40 * MIB);
+	return NULL;
+}
+
+static void *get_bulk(void *fd)
+{
+	get_pattern(*(int *)fd, 0, 40 * MIB);
+	return NULL;
+}
+
+CASE(switch_in_mid_stream_both_ways)
+{
+	struct pair p = fresh_pair(AF_INET);
+	pthread_t t[3];
+	pthread_create(&t[0], NULL, put_bulk, &p.a);
+	pthread_create(&t[1], NULL, put_bulk, &p.b);
+	pthread_create(&t[2], NULL, get_bulk, &p.a);
+	get_bulk(&p.b);
+	for (int i = 0; i < 3; i++)
+		pthread_join(t[i], NULL);
+	EQ(tcp_sent(p.a) < 40 * MIB, shimmed);
+	EQ(tcp_sent(p.b) < 40 * MIB, shimmed);
+}
+
+CASE(one_huge_write)
+{
+	struct pair p = fresh_pair(AF_INET);
+	size_t len = 40 * MIB;
+	char *data = malloc(len);
+	pthread_t t;
+	fill(data, len, 0);
+	pthread_create(&t, NULL, get_bulk, &p.b);
+	EQ(write(p.a, data, len), len);
+	pthread_join(t, NULL);
+	EQ(tcp_sent(p.a) < len, shimmed);
+	free(data);
+}
+
+CASE(short_write_then_room)
+{
+	struct pair p = warm_pair();
+	uint64_t n = fill_up(p.a);
+	EQ(peek_events(p.a), 0);
+	get_pattern(p.b, 0, n);
+	EQ(await(p.a, POLLOUT), POLLOUT);
+}
+
+CASE(both_write_before_reading)
+{
+	struct pair p = warm_pair();
+	put_pattern(p.a, 0, MIB);
+	put_pattern(p.b, 5, MIB);
+	get_pattern(p.a, 5, MIB);
+	get_pattern(p.b, 0, MIB);
+}
+
+CASE(send_file)
+{
+	struct pair p = warm_pair();
+	int file = memfd_create("data", 0);
+	uint64_t before = tcp_sent(p.a);
+	pthread_t t;
+	put_bulk(&file);
+	pthread_create(&t, NULL, get_bulk, &p.b);
+	off_t offset = 0;
+	EQ(sendfile(p.a, file, &offset, MIB + 1), MIB + 1);
+	EQ(lseek(file, offset, SEEK_SET), MIB + 1);
+	EQ(sendfile(p.a, file, NULL, 100 * MIB), 39 * MIB - 1);
+	EQ(sendfile(p.a, file, NULL, 1), 0);
+	pthread_join(t, NULL);
+	EQ(tcp_sent(p.a) == before, shimmed);
+	FAILS(sendfile(p.a, -1, &offset, 1), EBADF);
+}
+
+CASE(half_close)
+{
+	struct pair p = warm_pair();
+	put(p.b, "early");
+	put(p.a, "request");
+	shut_write(p.a);
+	EQ(await(p.b, POLLRDHUP), POLLRDHUP);
+	get(p.b, "request");
+	EQ(read(p.b, buf, 1), 0);
+	put(p.b, "answer");
+	close(p.b);
+	get(p.a, "earlyanswer");
+	EQ(read(p.a, buf, 1), 0);
+	FAILS(send(p.a, "x", 1, MSG_NOSIGNAL), EPIPE);
+}
+
+CASE(shutdown_wakes_a_reader)
+{
+	struct pair p = warm_pair();
+	pthread_t t = when_blocked(shut_read, p.b);
+	EQ(read(p.b, buf, 1), 0);
+	pthread_join(t, NULL);
+}
+
+CASE(data_then_end_of_file)
+{
+	struct pair p = warm_pair();
+	put(p.a, "last");
+	close(p.a);
+	EQ(await(p.b, POLLRDHUP), POLLRDHUP);
+	EQ(peek_events(p.b), POLLIN | POLLOUT | POLLRDHUP);
+	get(p.b, "last");
+	EQ(read(p.b, buf, 1), 0);
+}
+
+CASE(close_with_unread_data_resets)
+{
+	struct pair p = warm_pair();
+	put(p.b, "unread");
+	put(p.a, "last");
+	close(p.a);
+	EQ(await(p.b, POLLRDHUP), POLLRDHUP | POLLERR | POLLHUP);
+	get(p.b, "last");
+	FAILS(read(p.b, buf, 1), ECONNRESET);
+	EQ(read(p.b, buf, 1), 0);
+	FAILS(send(p.b, "x", 1, MSG_NOSIGNAL), EPIPE);
+}
+
+CASE(linger_zero_resets)
+{
+	struct pair p = warm_pair();
+	int error;
+	socklen_t len = sizeof error;
+	setsockopt(p.a, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
+	close(p.a);
+	EQ(await(p.b, POLLIN), POLLIN | POLLERR | POLLHUP);
+	EQ(getsockopt(p.b, SOL_SOCKET, SO_ERROR, &error, &len), 0);
+	EQ(error, ECONNRESET);
+}
+
+CASE(timeouts)
+{
+	struct pair p = warm_pair();
+	struct timeval brief = {0, 20000};
+	setsockopt(p.a, SOL_SOCKET, SO_RCVTIMEO, &brief, sizeof brief);
+	setsockopt(p.a, SOL_SOCKET, SO_SNDTIMEO, &brief, sizeof brief);
+	FAILS(read(p.a, buf, 1), EAGAIN);
+	static char big[MIB];
+	while (write(p.a, big, sizeof big) > 0)
+		;
+	EQ(errno, EAGAIN);
+}
+
+CASE(urgent_data)
+{
+	struct pair p = warm_pair();
+	put(p.a, "before");
+	EQ(send(p.a, "!", 1, MSG_OOB), 1);
+	put(p.a, "after");
+	EQ(await(p.b, POLLPRI), POLLPRI);
+	EQ(recv(p.b, buf, 1, MSG_OOB), 1);
+	get(p.b, "beforeafter");
+}
+
+CASE(bad_arguments)
+{
+	struct pair p = warm_pair();
+	void *volatile null = NULL;
+	volatile int minus = -1;
+	FAILS(readv(p.a, &(struct iovec){buf, 1}, minus), EINVAL);
+	FAILS(write(p.a, null, 1), EFAULT);
+	put(p.a, "still");
+	get(p.b, "still");
+}
