@@ -70,4 +70,5 @@ void until_asleep(pid_t);
 // when_blocked calls f on a new thread, once the caller is blocked.
 pthread_t when_blocked(void (*f)(int), int argument);
 
-#define IN_CHILD(pid) for (pid = fork(); pid == 0; _exit(0))
+// A failed fork must end the case: to kill(2), -1 means every process.
+#define IN_CHILD(pid) for (pid = fork(), TRUE(pid >= 0); pid == 0; _exit(0))
