@@ -12,6 +12,13 @@ import (
 	"time"
 )
 
+// The modes.
+const (
+	SMCD = "SMC-D"
+	SMCR = "SMC-R"
+	TCP  = "TCP"
+)
+
 // A Snapshot describes one stack. Its parts are read one after the other while
 // traffic goes on, so each is exact but two may differ by what happened between.
 type Snapshot struct {
@@ -127,6 +134,9 @@ type Connection struct {
 	Local  netip.AddrPort `json:"local"`
 	Remote netip.AddrPort `json:"remote"`
 	Inode  uint64         `json:"inode"` // of the TCP socket
+	// Holder is the ID of the process that has the socket, where that is not the
+	// stack's own, as under smcrun.
+	Holder int `json:"holder,omitzero"`
 
 	// The bytes that the program has written and read.
 	Sent     uint64 `json:"sent"`

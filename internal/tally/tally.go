@@ -92,6 +92,19 @@ func FindFallback(list []status.FallbackCount, f status.FallbackCount) int {
 	})
 }
 
+// FallbacksSince returns what has been added to a list since an earlier reading.
+func FallbacksSince(now, earlier []status.FallbackCount) (added []status.FallbackCount) {
+	for _, f := range now {
+		if i := FindFallback(earlier, f); i >= 0 {
+			f.Count -= min(f.Count, earlier[i].Count)
+		}
+		if f.Count > 0 {
+			added = append(added, f)
+		}
+	}
+	return added
+}
+
 // Fallbacks returns the number of connections that fell back.
 func Fallbacks(s *status.Stats) (n uint64) {
 	for _, f := range s.Fallbacks {

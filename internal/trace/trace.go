@@ -16,11 +16,13 @@ type Kind uint32
 
 // The kinds.
 const (
-	State Kind = 1 << iota // a connection, link or link group has changed
+	State Kind = 1 << iota // a link or link group has changed
 	CLC
 	LLC
 	CDC
 	Data // the program's bytes
+	Conn // a connection has begun or ended
+	MAD  // a management datagram
 )
 
 // An Event is a message that was sent or received, or a change of state.
@@ -44,7 +46,7 @@ type Event struct {
 	Bytes  []byte `json:"bytes,omitempty"`
 	Length int    `json:"length,omitzero"` // of the data
 
-	// For State: what has happened, why, and whether it is a fault.
+	// For State and Conn: what has happened, why, and whether it is a fault.
 	Text   string `json:"text,omitempty"`
 	Reason string `json:"reason,omitempty"`
 	Fault  bool   `json:"fault,omitzero"`
