@@ -70,6 +70,49 @@ func (c *RoCEConn) checkFlushed() {
 	if (c.broken != nil || c.peerClosed() || c.finalAcknowledged()) && !isClosed(c.flushed) {
 		close(c.flushed)
 	}
+	if c.resetUnanswered() {
+		c.group.watchConn(c)
+	}
+}
+
+// resetUnanswered reports whether a foreign peer has our reset and owes its
+// final flag. Linux never sends one if it had already half closed.
+func (c *RoCEConn) resetUnanswered() bool {
+	return c.group.peer.Foreign && c.tx.acked.flags&cdc.AbnormalClose != 0 && !c.peerClosed()
+}
+
+// A resetWait is the wait for that flag. It is guarded by group.mu.
+type resetWait struct {
+	elapsed time.Duration
+	link    *link // on which the TEST LINK went
+	probe   uint64
+}
+
+// reviewReset reports whether the wait goes on. After abortTimeout the answer
+// to a TEST LINK stands in for the flag, since it follows the peer's last WRITE.
+func (c *RoCEConn) reviewReset(elapsed time.Duration) bool {
+	if !c.resetUnanswered() {
+		return false
+	}
+	w := &c.resetWait
+	switch w.elapsed += elapsed; {
+	case w.elapsed < abortTimeout:
+	case w.link == nil || w.link.state == LinkInactive:
+		if w.link = c.rx.link; w.link.state == LinkInactive {
+			w.link = c.group.carrier()
+		}
+		if w.link != nil {
+			w.probe = w.link.probe()
+		}
+	case w.link.health.answered >= w.probe:
+		c.rx.flags |= cdc.AbnormalClose
+		c.rx.shown |= cdc.AbnormalClose
+		c.publish()
+		c.group.attend(c)
+		c.retire()
+		return false
+	}
+	return true
 }
 
 func (c *RoCEConn) flush() error {

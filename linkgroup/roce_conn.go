@@ -55,6 +55,7 @@ type RoCEConn struct {
 	released   bool   // neither stream nor handshake has any more use for it
 	doom       error  // it will be reset for this, unless the peer closes in time
 	doomedFor  time.Duration
+	resetWait  resetWait
 }
 
 // reserve gives a user of the group its buffers, on the given link or else the

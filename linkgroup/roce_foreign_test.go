@@ -103,6 +103,34 @@ func TestRoCEShutdownWaitsForAForeignPeer(t *testing.T) {
 	})
 }
 
+// Linux sends no final flag in answer to a reset that follows its half close.
+func TestRoCEForeignResetGoesUnanswered(t *testing.T) {
+	simulate(t, foreign, func(t *testing.T, w *simWorld) {
+		p := w.connect()
+		require.NoError(t, p.client.CloseWrite())
+		p.server.SetAbortOnClose(true)
+		require.NoError(t, p.server.Close())
+		time.Sleep(abortTimeout / 2)
+		assert.Positive(t, w.server.budget.Used(), "a WRITE may still be on its way")
+		time.Sleep(abortTimeout)
+		assert.Zero(t, w.server.budget.Used())
+	})
+}
+
+func TestRoCEShutdownDoesNotWaitForADeadForeignPeer(t *testing.T) {
+	simulate(t, foreign, func(t *testing.T, w *simWorld) {
+		p := w.connect()
+		w.fabric.SetHook(func(simnet.Packet) bool { return false })
+		p.serverConn.TCPEnded(syscall.ECONNRESET)
+		_, err := p.server.Read(make([]byte, 1))
+		require.ErrorIs(t, err, syscall.ECONNRESET)
+		require.NoError(t, p.server.Close())
+		start := time.Now()
+		require.NoError(t, w.server.Shutdown(t.Context()))
+		assert.Less(t, time.Since(start), 2*time.Second)
+	})
+}
+
 func TestRoCEEyeCatcherIsDeclined(t *testing.T) {
 	simulate(t, foreign, func(t *testing.T, w *simWorld) {
 		s, err := w.server.Offer(t.Context(), w.server.device(), w.asPeer(w.client), w.sizes)

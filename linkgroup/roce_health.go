@@ -151,7 +151,7 @@ func (g *roceGroup) watchConn(c *RoCEConn) {
 
 func (g *roceGroup) reviewConns(elapsed time.Duration) {
 	for c := range g.watched {
-		if !c.review(elapsed) {
+		if waiting := c.reviewReset(elapsed); !c.review(elapsed) && !waiting {
 			delete(g.watched, c)
 		}
 	}

@@ -41,13 +41,11 @@ func (g *roceGroup) unfinished() int {
 		return 0
 	}
 	n := g.users
-	if !g.peer.Foreign {
+	for _, c := range g.conns.All() {
 		// Our own kind keeps what has arrived, and a reset promises nothing.
-		for _, c := range g.conns.All() {
-			reset := c.broken != nil || c.tx.closing&cdc.AbnormalClose != 0
-			if c.link != nil && (c.finalAcknowledged() || c.peerClosed() || reset) {
-				n--
-			}
+		safe := c.finalAcknowledged() || c.peerClosed() || c.tx.closing&cdc.AbnormalClose != 0
+		if c.link != nil && (c.broken != nil || safe && !g.peer.Foreign) {
+			n--
 		}
 	}
 	return n
