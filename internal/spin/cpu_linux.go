@@ -26,3 +26,6 @@ func leaveCPU() bool {
 	others.Clear(int(CPU()))
 	return unix.SchedSetaffinity(0, &others) == nil && unix.SchedSetaffinity(0, &allowed) == nil
 }
+
+// offerCPU lets a thread that is waiting for this processor run first.
+func offerCPU() { unix.RawSyscallNoError(unix.SYS_SCHED_YIELD, 0, 0, 0) }

@@ -6,3 +6,5 @@ package spin
 func CPU() uint32 { return 0 }
 
 func leaveCPU() bool { return false }
+
+func offerCPU() {}

@@ -26,6 +26,12 @@ const (
 	// Go looks at the network only when a processor has nothing to run, or
 	// every 10 ms. If pollers hold every processor, each parks this often.
 	fairGap = 300 * time.Microsecond
+
+	// A thread that the network has woken may wait a whole time slice behind a
+	// poller, so pollers also offer their processor to the kernel that often.
+	// If it is gone for hogged, a busy program took it, and the offers pause.
+	hogged     = time.Millisecond
+	offerPause = 100 * time.Millisecond
 )
 
 var (
@@ -39,10 +45,11 @@ func now() time.Duration { return time.Since(epoch) }
 type policy struct {
 	lastWait time.Duration
 	lastFair time.Duration
-	heat     int  // busy waits in a row
-	backoff  int  // doubles with each miss and halves with each hit
-	skip     int  // waits that must park before the next try
-	awake    bool // the last wait ended while polling
+	noOffers time.Duration // until when
+	heat     int           // busy waits in a row
+	backoff  int           // doubles with each miss and halves with each hit
+	skip     int           // waits that must park before the next try
+	awake    bool          // the last wait ended while polling
 
 	lastMove time.Duration
 	moveGap  time.Duration
@@ -96,6 +103,12 @@ func (p *policy) fairAmong(t time.Duration, joining int) bool {
 		return true
 	}
 	p.lastFair = t
+	if t > p.noOffers {
+		offerCPU()
+		if p.lastWait = now(); p.lastWait-t > hogged {
+			p.noOffers = t + offerPause
+		}
+	}
 	return int(leaders.Load())+joining < runtime.GOMAXPROCS(0)
 }
 
