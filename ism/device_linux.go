@@ -64,7 +64,7 @@ func openDevice(dir string, exporting bool) (Device, error) {
 		exporting: exporting,
 
 		gid:     GID{random(), random()},
-		seid:    machineEID(),
+		seid:    SystemEID(),
 		places:  []unixsock.Place{unixsock.Namespace},
 		done:    make(chan struct{}),
 		peers:   map[*peer]struct{}{},
@@ -114,8 +114,9 @@ func random() uint64 {
 	return binary.BigEndian.Uint64(b[:]) | 1
 }
 
-// machineEID derives the SEID from the boot ID, which containers share.
-func machineEID() string {
+// SystemEID returns the machine's SEID, or "" if it has none. It comes from the
+// boot ID, which containers share.
+func SystemEID() string {
 	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	digits := strings.ToUpper(strings.ReplaceAll(string(id), "-", ""))
 	if len(digits) < 16 {

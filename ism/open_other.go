@@ -6,3 +6,6 @@ import "errors"
 
 // Open needs Linux.
 func Open(string) (Device, error) { return nil, errors.ErrUnsupported }
+
+// SystemEID needs Linux.
+func SystemEID() string { return "" }

@@ -38,10 +38,15 @@ type Config struct {
 	// the cgroup's limit.
 	MemoryLimit int64
 
-	// Debug logs each connection's mode to standard error (SMC_DEBUG).
+	// Debug logs every event to standard error (SMC_DEBUG).
 	Debug bool
-	// Logger gets those events instead, at level Debug, whether or not Debug is set.
+	// Logger gets the events instead, whether or not Debug is set: faults at
+	// level Warn, the first fallback for each reason at Info, and each
+	// connection and link at Debug. With neither, the stack prints nothing.
 	Logger *slog.Logger
+	// NoControl hides the stack from smcctl (SMC_CONTROL=0). Otherwise the
+	// process's own user and root can list, trace and steer it.
+	NoControl bool
 }
 
 const (

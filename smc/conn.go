@@ -29,6 +29,9 @@ type endpoint struct {
 	stream  *linkgroup.Stream   // nil for a fallback
 	roce    *linkgroup.RoCEConn // nil unless the mode is SMC-R
 	info    Info
+	role    linkgroup.Role
+	serial  uint64 // orders listings
+	plain   plainMeter
 }
 
 func newConn(e *endpoint) *Conn {
@@ -58,6 +61,7 @@ func (e *endpoint) opError(op, call string, err error) error {
 func (c *Conn) Read(p []byte) (n int, err error) {
 	if c.stream == nil {
 		n, err = c.tcp.Read(p)
+		c.count(&c.plain.received, int64(n))
 	} else if n, err = c.stream.Read(p); err != nil {
 		err = c.opError("read", "read", err)
 	}
@@ -70,6 +74,7 @@ func (c *Conn) Read(p []byte) (n int, err error) {
 func (c *Conn) Write(p []byte) (n int, err error) {
 	if c.stream == nil {
 		n, err = c.tcp.Write(p)
+		c.count(&c.plain.sent, int64(n))
 	} else if n, err = c.stream.Write(p); err != nil {
 		err = c.opError("write", "write", err)
 	}

@@ -90,7 +90,7 @@ func (s *Stack) openDevices() (err error) {
 		}
 	}
 	s.budget = rmb.NewBudget(s.MemoryLimit)
-	s.ismGroups = linkgroup.NewISM(linkgroup.ISMConfig{Budget: s.budget, Linger: groupLinger, Sweep: ringSweep})
+	s.ismGroups = linkgroup.NewISM(linkgroup.ISMConfig{Budget: s.budget, Linger: groupLinger, Sweep: ringSweep, Tap: &s.tap})
 	return s.openRoCE()
 }
 

@@ -128,6 +128,7 @@ func (s *Stack) dial(ctx context.Context, d *Dialer, network, address string) (*
 	}
 
 	// The handshake broke after a CLC byte, so this connection is unusable.
+	e.noteBroken(err)
 	resetTCP(e.tcp)
 	e.info = fallback(&brokenError{err})
 	e.tcp, err = d.connect(ctx, network, e.tcp.RemoteAddr().String(), nil)
@@ -145,11 +146,11 @@ func (s *Stack) negotiate(ctx context.Context, e *endpoint, announcement *discov
 	agreement, err := announcement.Await(ctx, e.tcp)
 	switch {
 	case err == nil:
-		err = e.settle(e.handshake(&agreement).Propose(ctx, e.tcp))
+		err = e.settle(ctx, e.handshake(&agreement).Propose)
 		announcement.Finish(err != nil)
 		return err
 	case compulsory:
-		return e.settle(e.handshake(nil).Propose(ctx, e.tcp))
+		return e.settle(ctx, e.handshake(nil).Propose)
 	}
 	e.info = fallback(err)
 	return nil

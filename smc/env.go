@@ -30,6 +30,7 @@ func ConfigFromEnv() (Config, error) {
 		{"SMC_SNDBUF", into(&c.WriteBuffer, parseSize[int])},
 		{"SMC_MEMORY_LIMIT", into(&c.MemoryLimit, parseSize[int64])},
 		{"SMC_DEBUG", into(&c.Debug, parseSwitch)},
+		{"SMC_CONTROL", into(&c.NoControl, func(s string) (bool, error) { on, err := parseSwitch(s); return !on, err })},
 	} {
 		value := unquote(os.Getenv(v.name))
 		if value == "" {

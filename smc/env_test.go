@@ -37,6 +37,7 @@ func TestSettingsAsPeopleTypeThem(t *testing.T) {
 		{"SMC_DIR", []string{dir, " " + dir + "\r", `"` + dir + `"`}, Config{Dir: dir}},
 		{"SMC_TCP_OPTION", []string{"1", "True", " YES", "on"}, Config{TCPOption: true}},
 		{"SMC_DEBUG", []string{"0", "false", "No", "OFF"}, Config{}},
+		{"SMC_CONTROL", []string{"0", "Off"}, Config{NoControl: true}},
 		{"SMC_RCVBUF", []string{"524288", "512k", "512K", "512 KiB", "512kB", "0.5M", "524288B"}, Config{ReadBuffer: 512 << 10}},
 		{"SMC_SNDBUF", []string{"1MiB", "1m", "1Mi"}, Config{WriteBuffer: 1 << 20}},
 		{"SMC_MEMORY_LIMIT", []string{"6G", "6 gib", "6144m"}, Config{MemoryLimit: 6 << 30}},

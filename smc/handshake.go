@@ -5,7 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
+	"net"
 
 	"github.com/smcnet/smcnet/clc"
 	"github.com/smcnet/smcnet/internal/discovery"
@@ -18,6 +18,8 @@ import (
 func (e *endpoint) handshake(agreement *discovery.Agreement) *negotiate.Handshake {
 	s := e.stack
 	h := &negotiate.Handshake{Identity: s.identity, Foreign: agreement == nil}
+	eids := s.eids.Load()
+	h.UEIDs = eids.user
 	if agreement != nil {
 		h.Marker = agreement.Marker()
 	}
@@ -26,7 +28,7 @@ func (e *endpoint) handshake(agreement *discovery.Agreement) *negotiate.Handshak
 			h.Lacking = &linkgroup.DeclineError{Diagnosis: clc.DiagMem, Err: err}
 		} else {
 			h.Variants = append(h.Variants, negotiate.SMCD{Groups: s.ismGroups, Device: device, UID: agreement.UID, Size: s.ReadBuffer})
-			if len(s.UEIDs) == 0 {
+			if eids.system {
 				h.SEID, _ = clc.ParseEID(device.SEID()) // zero if there is none
 			}
 		}
@@ -41,8 +43,10 @@ func (e *endpoint) handshake(agreement *discovery.Agreement) *negotiate.Handshak
 	return h
 }
 
-// settle records the end of a handshake, and passes its error on.
-func (e *endpoint) settle(result negotiate.Result, err error) error {
+// settle runs one side of a handshake, records its end, and passes its error on.
+func (e *endpoint) settle(ctx context.Context, side func(context.Context, net.Conn) (negotiate.Result, error)) error {
+	conn := &clcConn{Conn: e.tcp, endpoint: e}
+	result, err := side(ctx, conn)
 	switch {
 	case err != nil:
 		return err
@@ -55,6 +59,7 @@ func (e *endpoint) settle(result negotiate.Result, err error) error {
 		e.info.Mode = ModeSMCR
 	}
 	e.info.ReadBuffer, e.info.PeerBuffer = e.stream.BufferSizes()
+	e.stream.Introduce(conn.peer(result.FirstContact))
 	return nil
 }
 
@@ -81,15 +86,4 @@ func fallback(reason error) Info {
 		}
 	}
 	return info
-}
-
-func (e *endpoint) log() {
-	logger := e.stack.Logger
-	if !logger.Enabled(context.Background(), slog.LevelDebug) {
-		return
-	}
-	if e.info.Mode == ModeTCP {
-		logger = logger.With("fallback", e.info.Fallback, "diagnosis", clc.Diagnosis(e.info.Diagnosis).String())
-	}
-	logger.Debug("smc: connected", "local", e.tcp.LocalAddr(), "remote", e.tcp.RemoteAddr(), "mode", e.info.Mode)
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/smcnet/smcnet/internal/discovery"
+	"github.com/smcnet/smcnet/linkgroup"
 )
 
 const (
@@ -48,7 +49,7 @@ func (l *Listener) run() {
 		if err != nil {
 			return
 		}
-		e := &endpoint{stack: l.stack, network: l.network, tcp: tcp}
+		e := &endpoint{stack: l.stack, network: l.network, tcp: tcp, role: linkgroup.Server}
 		compulsory, err := l.stack.optionAgreed(tcp)
 		if err != nil {
 			l.drop(e, err)
@@ -173,7 +174,7 @@ func (l *Listener) negotiate(e *endpoint, candidate *discovery.Candidate, compul
 	h.Answering = a.threshold.Store
 	// The handshake outlives the listener: only a stream can tell a client that
 	// holds one of the reset.
-	err := e.settle(h.Answer(l.stack.ctx, e.tcp))
+	err := e.settle(l.stack.ctx, h.Answer)
 	if h.Foreign { // our own clients remember for themselves
 		e.noteSilence()
 	}
@@ -192,7 +193,7 @@ func (l *Listener) deliver(e *endpoint) {
 }
 
 func (l *Listener) drop(e *endpoint, err error) {
-	l.stack.Logger.Debug("smc: handshake failed", "local", e.tcp.LocalAddr(), "remote", e.tcp.RemoteAddr(), "error", err)
+	e.noteBroken(err)
 	resetTCP(e.tcp)
 	<-l.slots
 }

@@ -3,7 +3,6 @@ package smc
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"maps"
 	"net"
@@ -15,6 +14,7 @@ import (
 	"github.com/smcnet/smcnet/internal/fabric"
 	"github.com/smcnet/smcnet/internal/negotiate"
 	"github.com/smcnet/smcnet/linkgroup"
+	"github.com/smcnet/smcnet/rdma"
 )
 
 // silenceMemory is how long SMC-R is not tried with a host whose link did not
@@ -34,11 +34,14 @@ type roce struct {
 
 	mu     sync.Mutex
 	silent map[netip.Addr]time.Time // guarded by mu; when a link to that host timed out
+
+	interfaces map[rdma.Device]string // guarded by mu
 }
 
 func (s *Stack) openRoCE() (err error) {
 	s.roce.silent = map[netip.Addr]time.Time{}
-	s.roce.groups, err = linkgroup.NewRoCE(linkgroup.RoCEConfig{Budget: s.budget, PeerID: s.identity.PeerID})
+	s.roce.interfaces = map[rdma.Device]string{}
+	s.roce.groups, err = linkgroup.NewRoCE(linkgroup.RoCEConfig{Budget: s.budget, PeerID: s.identity.PeerID, Tap: &s.tap})
 	if err == nil && s.smcr && s.unavailable() == nil {
 		_, _ = s.fabric() // a failure becomes the reason of a fallback
 	}
@@ -51,14 +54,22 @@ func (s *Stack) fabric() (*fabric.Fabric, error) {
 		warn := func(err error) { s.Logger.Warn("smc: a RoCE port is not used", "error", err) }
 		return fabric.Open(s.PNET, fabric.Handler{
 			Added: func(d *fabric.Device) {
-				if err := groups.AddDevice(d.RDMA, fmt.Sprint(d.ID, "/", d.VLAN)); err != nil {
+				s.roce.mu.Lock()
+				s.roce.interfaces[d.RDMA] = d.Interface
+				s.roce.mu.Unlock()
+				if err := groups.AddDevice(d.RDMA, networkName(d.ID, d.VLAN)); err != nil {
 					warn(err)
 				}
 			},
-			Removed: func(d *fabric.Device) { groups.RemoveDevice(d.RDMA) },
-			Busy:    func(d *fabric.Device) bool { return groups.Busy(d.RDMA) },
-			Addrs:   s.setAddrs,
-			Warn:    warn,
+			Removed: func(d *fabric.Device) {
+				groups.RemoveDevice(d.RDMA)
+				s.roce.mu.Lock()
+				defer s.roce.mu.Unlock()
+				delete(s.roce.interfaces, d.RDMA)
+			},
+			Busy:  func(d *fabric.Device) bool { return groups.Busy(d.RDMA) },
+			Addrs: s.setAddrs,
+			Warn:  warn,
 		})
 	})
 }

@@ -3,23 +3,33 @@ package smc
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"maps"
 	"net"
 	"net/netip"
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/smcnet/smcnet/clc"
+	"github.com/smcnet/smcnet/internal/control"
 	"github.com/smcnet/smcnet/internal/negotiate"
+	"github.com/smcnet/smcnet/internal/trace"
+	"github.com/smcnet/smcnet/status"
 )
 
 // A Stack owns devices, link groups, listeners and connections. Most programs
 // need only the default one. It is safe for concurrent use.
 type Stack struct {
 	settings
-	identity negotiate.Identity
+	identity negotiate.Identity     // without the EIDs
+	eids     atomic.Pointer[eidSet] // stored under mu
 	devices
+
+	tap     trace.Tap
+	control *control.Server // nil if smcctl cannot see us
+	stopLog func()
 
 	ctx    context.Context // ends when Close begins
 	cancel context.CancelFunc
@@ -31,6 +41,8 @@ type Stack struct {
 	conns     map[*endpoint]struct{}    // guarded by mu
 	listeners map[*Listener]func() bool // guarded by mu; each with the stop of its closing by ctx
 	addrs     []netip.Addr              // guarded by mu; those of our RoCE ports
+	stats     status.Stats              // guarded by mu; what link groups do not count
+	adopted   uint64                    // guarded by mu
 }
 
 // NewStack returns a stack with the given settings. Use it through [Dialer.Stack]
@@ -43,14 +55,17 @@ func NewStack(config Config) (*Stack, error) {
 	host, _ := os.Hostname() // only shown to peers
 	s := &Stack{
 		settings: settings,
-		identity: negotiate.Identity{PeerID: newPeerID(), HostName: clc.MakeHostName(host), UEIDs: settings.ueids},
+		identity: negotiate.Identity{PeerID: newPeerID(), HostName: clc.MakeHostName(host)},
 		closed:   make(chan struct{}),
 		conns:    map[*endpoint]struct{}{}, listeners: map[*Listener]func() bool{},
 	}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
+	s.eids.Store(&eidSet{user: s.ueids, system: len(s.UEIDs) == 0})
 	if err := s.openDevices(); err != nil {
 		return nil, err
 	}
+	s.stopLog = s.startLog()
+	s.openControl()
 	return s, nil
 }
 
@@ -65,6 +80,8 @@ func (s *Stack) Close(ctx context.Context) error {
 	s.mu.Unlock()
 	if first {
 		s.err = s.close(ctx)
+		s.control.Close()
+		s.stopLog()
 		close(s.closed)
 		return s.err
 	}
@@ -115,15 +132,23 @@ func (s *Stack) enter() bool {
 func (s *Stack) adopt(e *endpoint) {
 	s.mu.Lock()
 	s.conns[e] = struct{}{}
+	firstOfKind := s.countAdopted(e)
 	s.mu.Unlock()
 	e.watch()
-	e.log()
+	e.logConnected(firstOfKind)
 }
 
 func (s *Stack) forget(e *endpoint) {
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.conns, e)
+	_, known := s.conns[e]
+	if known {
+		delete(s.conns, e)
+		s.countForgotten(e)
+	}
+	s.mu.Unlock()
+	if known {
+		e.note(slog.LevelDebug, "closed", "")
+	}
 }
 
 var defaultStack struct {

@@ -53,3 +53,12 @@ func tcpInfo(socket syscall.Conn) (info unix.TCPInfo) {
 func backlog(listener syscall.Conn) int { return int(tcpInfo(listener).Sacked) }
 
 func bytesReceived(conn syscall.Conn) int64 { return int64(tcpInfo(conn).Bytes_received) }
+
+// inode returns the number by which ss and /proc know a socket, or 0 once it is closed.
+func inode(socket syscall.Conn) uint64 {
+	var info unix.Stat_t
+	if raw, err := socket.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { _ = unix.Fstat(int(fd), &info) })
+	}
+	return info.Ino
+}

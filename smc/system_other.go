@@ -9,3 +9,4 @@ import "syscall"
 func availableMemory() int64           { return 0 }
 func backlog(syscall.Conn) int         { return 0 }
 func bytesReceived(syscall.Conn) int64 { return 0 }
+func inode(syscall.Conn) uint64        { return 0 }

@@ -36,7 +36,8 @@ type Settings struct {
 	HostName        string        `json:"host_name"`
 	Modes           []string      `json:"modes"` // "SMC-D" and "SMC-R", as far as they are on offer
 	UEIDs           []string      `json:"ueids"`
-	SEID            string        `json:"seid,omitempty"` // if it is offered
+	SEID            string        `json:"seid,omitempty"`
+	SEIDOffered     bool          `json:"seid_offered"`
 	Dir             string        `json:"dir,omitempty"`
 	TCPOption       bool          `json:"tcp_option"`
 	ReadBuffer      int           `json:"read_buffer"`

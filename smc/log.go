@@ -1,0 +1,169 @@
+package smc
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+
+	"github.com/smcnet/smcnet/clc"
+	"github.com/smcnet/smcnet/internal/control"
+	"github.com/smcnet/smcnet/internal/trace"
+	"github.com/smcnet/smcnet/linkgroup"
+	"github.com/smcnet/smcnet/status"
+)
+
+// startLog logs the changes of links and link groups until stop. They happen
+// under locks, where a handler that blocks or takes a snapshot must not run.
+func (s *Stack) startLog() (stop func()) {
+	if s.Logger.Handler() == slog.DiscardHandler {
+		return func() {}
+	}
+	l, done := s.tap.Listen(trace.State, 0), make(chan struct{})
+	go func() {
+		defer close(done)
+		for e := range l.Events() {
+			s.logState(e)
+		}
+	}()
+	return func() {
+		l.Close()
+		<-done
+	}
+}
+
+func (s *Stack) logState(e *trace.Event) {
+	attrs := []slog.Attr{slog.String("mode", e.Mode), slog.String("link_group", fmt.Sprintf("%08x", e.Group))}
+	if e.Local.IsValid() {
+		attrs = append(attrs, slog.Int("link", int(e.Link)), slog.Any("local", e.Local.Addr()), slog.Any("remote", e.Remote.Addr()))
+	}
+	if e.Reason != "" {
+		attrs = append(attrs, slog.String("reason", e.Reason))
+	}
+	if e.Lost > 0 {
+		attrs = append(attrs, slog.Uint64("events_lost", e.Lost))
+	}
+	level := slog.LevelDebug
+	if e.Fault {
+		level = slog.LevelWarn
+	}
+	s.Logger.LogAttrs(context.Background(), level, "smc: "+e.Text, attrs...)
+}
+
+func (s *Stack) logChange(r control.Request) {
+	logger := s.Logger.With("operation", r.Op)
+	switch r.Op {
+	case control.OpMigrate:
+		logger = logger.With("link_group", fmt.Sprintf("%08x", r.Group), "port", r.Port)
+	case control.OpSetTimeout:
+		logger = logger.With("timeout", r.Timeout)
+	default:
+		settings := s.describeSettings()
+		logger = logger.With("ueids", settings.UEIDs, "seid_offered", settings.SEIDOffered)
+	}
+	logger.Info("smc: changed by smcctl")
+}
+
+// logConnected raises the first fallback of each kind to level Info, so that
+// none goes unnoticed and a busy server's log is not flooded.
+func (e *endpoint) logConnected(firstOfKind bool) {
+	level := slog.LevelDebug
+	if firstOfKind {
+		level = slog.LevelInfo
+	}
+	if e.info.Mode != ModeTCP {
+		e.note(level, "connected", "")
+	} else {
+		e.note(level, "connected", e.info.Fallback, slog.String("fallback", e.info.Fallback), slog.Any("diagnosis", clc.Diagnosis(e.info.Diagnosis)))
+	}
+}
+
+// noteBroken counts and logs a handshake that broke.
+func (e *endpoint) noteBroken(err error) {
+	s := e.stack
+	if e.role == linkgroup.Client {
+		s.countHandshake(&s.stats.Handshakes.ClientErrors)
+	} else {
+		s.countHandshake(&s.stats.Handshakes.ServerErrors)
+	}
+	e.note(slog.LevelInfo, "handshake failed", err.Error(), slog.Any("error", err))
+}
+
+// note tells the log and any trace what has happened to the connection.
+func (e *endpoint) note(level slog.Level, text, reason string, attrs ...slog.Attr) {
+	s, ctx := e.stack, context.Background()
+	if s.tap.Wants(trace.Conn) {
+		event := e.event(trace.Conn)
+		event.Mode, event.Text, event.Reason = e.info.Mode.String(), text, reason
+		s.tap.Emit(event)
+	}
+	if s.Logger.Enabled(ctx, level) {
+		s.Logger.LogAttrs(ctx, level, "smc: "+text, append([]slog.Attr{
+			slog.Any("local", addrPort(e.tcp.LocalAddr())), slog.Any("remote", addrPort(e.tcp.RemoteAddr())), slog.Any("mode", e.info.Mode),
+		}, attrs...)...)
+	}
+}
+
+func (e *endpoint) event(kind trace.Kind) (event trace.Event) {
+	if e.stream != nil {
+		event = e.stream.Event()
+	}
+	event.Kind, event.Local, event.Remote = kind, addrPort(e.tcp.LocalAddr()), addrPort(e.tcp.RemoteAddr())
+	return event
+}
+
+// A clcConn is a TCP connection during its handshake. It sees each message as it
+// is on the wire, since a Write is one whole message and no Read goes beyond one.
+type clcConn struct {
+	net.Conn
+	endpoint *endpoint
+	partial  []byte
+	last     []byte // the latest that came whole
+}
+
+func (c *clcConn) Write(p []byte) (int, error) {
+	n, err := c.Conn.Write(p)
+	if err == nil {
+		c.saw(true, p, &c.endpoint.stack.stats.Handshakes.CLCSent)
+	}
+	return n, err
+}
+
+func (c *clcConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	if c.partial = append(c.partial, p[:n]...); n > 0 {
+		if length, err := clc.Length(c.partial); err == nil && length == len(c.partial) {
+			c.last, c.partial = c.partial, nil
+			c.saw(false, c.last, &c.endpoint.stack.stats.Handshakes.CLCReceived)
+		}
+	}
+	return n, err
+}
+
+func (c *clcConn) saw(sent bool, message []byte, counter *uint64) {
+	s := c.endpoint.stack
+	if s.countHandshake(counter); s.tap.Wants(trace.CLC) {
+		e := c.endpoint.event(trace.CLC)
+		e.Sent, e.Bytes = sent, message
+		s.tap.Emit(e)
+	}
+}
+
+// peer returns what the Accept or Confirm of a first contact said, or else nil.
+func (c *clcConn) peer(firstContact bool) *status.Peer {
+	if !firstContact {
+		return nil
+	}
+	m, _ := clc.Parse(c.last) // the handshake has checked it
+	a, _ := m.(*clc.Accept)
+	if confirm, ok := m.(*clc.Confirm); ok {
+		a = (*clc.Accept)(confirm)
+	}
+	if a == nil || a.Version < 2 {
+		return nil
+	}
+	return &status.Peer{
+		HostName: a.Contact.HostName.String(), OS: a.Contact.OS.String(), Release: int(a.Contact.Release),
+		EID: a.EID.String(), Direct: a.Contact.Direct,
+	}
+}
