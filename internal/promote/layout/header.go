@@ -25,6 +25,7 @@ func Header() string {
 		{"PACE_FROM", PaceFrom}, {"PACE_UNTIL", PaceUntil}, {"PACE_STEP", PaceStep},
 		{"PACE_ALONE_US", PaceAlone}, {"PACE_FOUND_US", PaceFound}, {"PACE_REST_MS", PaceRest},
 		{"ROOM_SHARE", RoomShare}, {"STALL_BOTH_MS", StallBoth}, {"STALL_ONE_MS", StallOne},
+		{"STALL_CHECK_MS", StallCheck}, {"WANTS", Wants}, {"STUCK", Stuck},
 		{"SECRET_LEN", SecretLen}, {"OPENING_LEN", OpeningLen},
 		{"KIND_FOUND", uint64(KindFound)}, {"KIND_RINGS", uint64(KindRings)},
 		{"KIND_LATER", uint64(KindLater)}, {"KIND_NEVER", uint64(KindNever)},

@@ -41,6 +41,12 @@ type Control struct {
 	_      [40]byte
 }
 
+// The values of Control.WantData and WantRoom, besides 0.
+const (
+	Wants = 1
+	Stuck = 2 // a writer has waited for StallBoth, and read nothing meanwhile
+)
+
 // The bits of Control.Producer.
 const (
 	Frozen    = 1 << 63 // the ring takes no more bytes, for good
@@ -67,9 +73,11 @@ const (
 	// RoomShare is the fraction of a ring that must be free to wake its writer.
 	RoomShare = 4
 	// A ring that stays full is frozen, because TCP buffers more and programs
-	// rely on it. The milliseconds if the other ring is full too, and if not.
-	StallBoth = 100
-	StallOne  = 1000
+	// rely on it. The milliseconds if both writers are Stuck, and if not, and
+	// those between a waiting writer's looks.
+	StallBoth  = 100
+	StallOne   = 1000
+	StallCheck = 50
 
 	SecretLen  = 32
 	OpeningLen = 32

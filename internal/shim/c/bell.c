@@ -43,7 +43,7 @@ void arm(const struct conn *c, _Atomic uint32_t *want)
 		char rings[4 * DRAIN_EVERY];
 		SYS(recvfrom, c->bell, rings, sizeof rings, MSG_DONTWAIT, NULL, NULL);
 	}
-	*want = 1;
+	*want = WANTS;
 }
 
 void wake_peer(const struct conn *c, _Atomic uint32_t *want)

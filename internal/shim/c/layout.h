@@ -19,6 +19,9 @@
 #define ROOM_SHARE 4UL
 #define STALL_BOTH_MS 100UL
 #define STALL_ONE_MS 1000UL
+#define STALL_CHECK_MS 50UL
+#define WANTS 1UL
+#define STUCK 2UL
 #define SECRET_LEN 32UL
 #define OPENING_LEN 32UL
 #define KIND_FOUND 1UL

@@ -66,20 +66,26 @@ bool tx_full(const struct conn *c)
 }
 
 // note_full asks for the bell when there is room again, and freezes a ring that
-// has not moved for too long.
+// has not moved for too long. An end that is merely slow, or paused, does not
+// keep looking, and so never calls itself stuck.
 void note_full(const struct conn *c)
 {
 	struct shared *s = c->shared;
-	uint64_t cursor = c->tx.control->consumer;
-	int64_t t = now(), since = s->full_since;
+	_Atomic uint32_t *want = &c->tx.control->want_room;
+	const uint64_t cursor = c->tx.control->consumer, consumed = s->consumed;
+	const int64_t t = now(), gap = t - atomic_exchange(&s->full_look, t);
+	const bool taken = atomic_exchange(&s->full_cursor, cursor) != cursor || !s->full_since;
+	const bool read = atomic_exchange(&s->full_consumed, consumed) != consumed;
 	s->fills++;
-	arm(c, &c->tx.control->want_room);
-	if (!since || cursor != s->full_cursor) {
-		s->full_cursor = cursor;
+	arm(c, want);
+	if (taken)
 		s->full_since = t;
-	} else if (t - since > (int64_t)(c->rx.control->want_room ? STALL_BOTH_MS : STALL_ONE_MS) * MS) {
+	s->stuck_for = taken || read ? 0 : s->stuck_for + MIN(gap, STALL_CHECK);
+	const bool stuck = s->stuck_for >= (int64_t)STALL_BOTH_MS * MS;
+	uint32_t before = stuck ? WANTS : STUCK;
+	atomic_compare_exchange_strong(want, &before, stuck ? STUCK : WANTS);
+	if ((stuck && c->rx.control->want_room == STUCK) || t - s->full_since > (int64_t)STALL_ONE_MS * MS)
 		freeze(c, TX, REASON_STALLED);
-	}
 }
 
 // note_fin is called when the kernel reports that the connection is ending. From

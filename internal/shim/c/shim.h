@@ -77,7 +77,9 @@ struct shared {
 	_Atomic bool tx_started;
 	_Atomic unsigned fills;       // how often the ring was found full
 	_Atomic int64_t full_since;   // or 0
-	_Atomic uint64_t full_cursor; // the peer's cursor at that time
+	_Atomic int64_t full_look;    // when it was last found so
+	_Atomic int64_t stuck_for;    // how long we have waited with neither direction moving
+	_Atomic uint64_t full_cursor, full_consumed; // the peer's cursor and ours at the last look
 
 	_Atomic bool fin_seen;
 	_Atomic bool reset;      // a call has yet to report ECONNRESET
@@ -227,7 +229,7 @@ int block(struct blocking *, struct conn *, int fd, enum direction, int flags, b
 int watch_bell(struct conn *, enum direction);
 void drain_bells(const struct conn *only);
 void drop_bells_after_fork(void);
-#define STALL_CHECK (50 * MS)
+#define STALL_CHECK ((int64_t)STALL_CHECK_MS * MS)
 #define NO_BELL_CHECK MS
 
 // poll.c

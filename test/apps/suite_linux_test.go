@@ -1,0 +1,68 @@
+//go:build apps
+
+package apps
+
+import (
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/smcnet/smcnet/internal/shim"
+)
+
+var (
+	warnings   = strings.Fields("-Wall -Wextra -Wshadow -Wformat=2 -Werror")
+	sanitizers = strings.Fields("-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all")
+)
+
+// compileC builds a program from the C files in dir.
+func compileC(tb testing.TB, dir string, flags ...string) string {
+	program := filepath.Join(openDir(tb), filepath.Base(dir))
+	sources, _ := filepath.Glob(dir + "/*.c")
+	plain.run(tb, "gcc -O1 -pthread -o "+program, slices.Concat(warnings, flags, sources)...)
+	return program
+}
+
+// sanitized builds the shim with ASan and UBSan, and returns the variables that select it.
+func sanitized(tb testing.TB) prefix {
+	cache := openDir(tb)
+	require.NoError(tb, shim.Compile(filepath.Join(cache, shim.FileName()), slices.Concat(warnings, sanitizers)...))
+	runtime := strings.TrimSpace(plain.run(tb, "gcc -print-file-name=libasan.so"))
+	// ASan trips over its own marks on the stack of a cancelled thread.
+	known := writeFile(tb, cache+"/suppressions", []byte("interceptor_name:sigaltstack\n"))
+	// The shim never calls malloc, so any leak would be another program's.
+	return prefix{"env", "SMCRUN_CACHE=" + cache, "LD_PRELOAD=" + runtime, "ASAN_OPTIONS=detect_leaks=0:suppressions=" + known}
+}
+
+// runCases needs no table of results: each case asserts what TCP does, and under
+// the shim also that the rings are used.
+func runCases(t *testing.T, p prefix, suite string) {
+	names := strings.Fields(plain.run(t, suite))
+	require.NotEmpty(t, names)
+	for _, name := range names {
+		t.Run(name, func(t *testing.T) { prefix{"timeout", "60"}.with(p...).run(t, suite, name) })
+	}
+}
+
+func TestSuiteOnTCP(t *testing.T) {
+	sandbox(t, func(t *testing.T) { runCases(t, plain, compileC(t, "suite")) })
+}
+
+// A fortified build calls the _chk forms of libc's functions.
+func TestSuiteOnShim(t *testing.T) {
+	sandbox(t, func(t *testing.T) {
+		runCases(t, nobody().with(wrapped()...), compileC(t, "suite", "-D_FORTIFY_SOURCE=2", "-Wno-unused-result"))
+	})
+}
+
+func TestSuiteOnSanitizedShim(t *testing.T) {
+	sandbox(t, func(t *testing.T) { runCases(t, sanitized(t).with(wrapped()...), compileC(t, "suite")) })
+}
+
+func TestShimHasNoWarnings(t *testing.T) {
+	t.Parallel()
+	require.NoError(t, shim.Compile(filepath.Join(t.TempDir(), "shim.so"), append([]string{"-Wconversion", "-O0"}, warnings...)...))
+}
