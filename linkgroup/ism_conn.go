@@ -170,11 +170,6 @@ func (c *ISMConn) whileLive(f func()) {
 	}
 }
 
-func (c *ISMConn) awaitFinal() {
-	c.whileLive(c.arm)
-	c.stream.settle()
-}
-
 // lose tells the stream that its group has ended. As with TCP, a process that
 // exits closes its connections: with a reset if it left data unread.
 func (c *ISMConn) lose() {

@@ -188,7 +188,7 @@ func (g *ismGroup) reap(n int) {
 		c := g.closing[0]
 		g.closing[0], g.closing = nil, g.closing[1:]
 		g.mu.Unlock()
-		c.awaitFinal()
+		c.stream.awaitFinal()
 	}
 }
 

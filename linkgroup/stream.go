@@ -149,7 +149,7 @@ func (s *Stream) signal() {
 	s.rx.wait.Wake()
 	s.tx.wait.Wake()
 	if s.status.Load()&closed != 0 {
-		s.settle()
+		s.awaitFinal() // this may have been another change, which used up the signal
 	}
 }
 

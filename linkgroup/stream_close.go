@@ -119,6 +119,16 @@ func (s *Stream) State() cdc.State {
 	return s.ctl.closer.State()
 }
 
+// awaitFinal settles a closed stream, or asks for a signal to try again.
+func (s *Stream) awaitFinal() {
+	s.ctl.mu.Lock()
+	if !s.ctl.released {
+		s.path.arm()
+	}
+	s.ctl.mu.Unlock()
+	s.settle()
+}
+
 // settle releases the path if both ends have finished, and reports whether
 // they have.
 func (s *Stream) settle() bool {
