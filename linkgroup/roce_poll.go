@@ -14,6 +14,11 @@ const (
 	// costs more than the system call.
 	smallWrite = 4 << 10
 
+	// Whoever has just written or received this much will soon be back for more.
+	// It leaves the device polled, so that the next packets wake no thread. If
+	// it does not come back, the device takes over by itself.
+	bulkWrite = 16 << 10
+
 	// A poll that hears nothing for vainPoll casts suspicion on its processor,
 	// for as long as suspicion.
 	vainPoll  = 50 * time.Microsecond
@@ -23,6 +28,7 @@ const (
 // devicePolling is the state with which a device is a [spin.Source].
 type devicePolling struct {
 	quiet atomic.Int32 // polls since the last completion
+	bulk  atomic.Bool  // a long write has arrived
 
 	mu       sync.Mutex
 	pollers  int       // guarded by mu
@@ -82,6 +88,17 @@ func (d *roceDevice) Poll() {
 	}
 }
 
+// beforeParking makes sure that someone will notice the next packet.
+func (d *roceDevice) beforeParking() {
+	p := &d.polling
+	p.mu.Lock()
+	unattended := p.pollers == 0
+	p.mu.Unlock()
+	if unattended {
+		d.cq.StopPolling()
+	}
+}
+
 // Mute implements [spin.Source]. The device notices polling by itself.
 func (d *roceDevice) Mute() {
 	p := &d.polling
@@ -98,12 +115,15 @@ func (d *roceDevice) Unmute() {
 	p.pollers--
 	// Both ends would reach the same conclusion and move together, so each
 	// tosses a coin.
-	if p.quiet.Swap(0) > 8 && time.Since(p.since) > vainPoll && rand.N(2) == 0 {
+	quiet := p.quiet.Swap(0)
+	if quiet > 8 && time.Since(p.since) > vainPoll && rand.N(2) == 0 {
 		p.since, p.suspect = time.Now(), spin.CPU()+1
 	}
 	p.mu.Unlock()
 	p.postDeferred()
-	d.cq.StopPolling()
+	if !p.bulk.Swap(false) || quiet > 0 {
+		d.cq.StopPolling()
+	}
 }
 
 // SharesCPU implements [spin.Source]. A peer on this host, as in another

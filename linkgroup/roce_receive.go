@@ -111,6 +111,9 @@ func (c *RoCEConn) apply(m cdc.Message, l *link) {
 		read, ok2 := advance(rx.consumer, m.Consumer, c.stream.peerSize)
 		if ok1 && ok2 && c.tx.consumed+uint64(read) <= c.tx.produced {
 			l.counters.BytesReceived += uint64(arrived)
+			if arrived >= bulkWrite {
+				l.device.polling.bulk.Store(true)
+			}
 			c.accept(m, arrived > 0, read, l)
 		} else {
 			c.abort(errBadSlot)

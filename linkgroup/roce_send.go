@@ -56,6 +56,9 @@ func (c *RoCEConn) room() int {
 
 // write only fills the send buffer: the offset follows from the position.
 func (c *RoCEConn) write(_ uint32, p []byte) error {
+	if len(p) >= bulkWrite && !c.group.owner.config.NoPolling {
+		c.listens.Load().Poll()
+	}
 	if n := copy(c.tx.buffer[c.tx.written&uint64(len(c.tx.buffer)-1):], p); n < len(p) {
 		copy(c.tx.buffer, p[n:])
 	}
@@ -97,7 +100,7 @@ func (c *RoCEConn) report(consumer cdc.Cursor, flags cdc.Flags) {
 	c.schedule()
 }
 
-func (c *RoCEConn) arm()                 {} // every message signals
+func (c *RoCEConn) arm()                 { c.listens.Load().beforeParking() } // every message signals
 func (c *RoCEConn) poller() *spin.Poller { return c.listens.Load().poller }
 
 func (c *RoCEConn) consumer() cdc.Cursor { return cdc.Word(c.tx.read.Load()).Cursor() }
@@ -174,9 +177,10 @@ func (c *RoCEConn) emit() {
 
 	// A lone request or response needs no acknowledgement of its own. The second
 	// in a row asks for one, behind which the third and later ones are corked.
-	hurried := flags != 0 || end-tx.acked.end > uint64(len(tx.buffer)/4)
+	// Bulk data brings a consumer update, which the acknowledgement goes with.
+	hurried := flags != 0 || end-tx.acked.end > uint64(len(tx.buffer)/2)
 	if end > start {
-		hurried = hurried || start > max(tx.acked.end, tx.consumed)
+		hurried = hurried || start > max(tx.acked.end, tx.consumed) && end-start < bulkWrite
 	} else {
 		hurried = hurried || tx.inFlight > 0 && !c.muchRead()
 	}
@@ -199,12 +203,16 @@ func (c *RoCEConn) addWrites(from, to uint64) bool {
 	}
 	key := l.regions[c.sendBuffer.Region].LKey()
 	ours, theirs := uint64(len(c.tx.buffer)), uint64(c.stream.peerSize)
+	var flags rdma.SendFlags
+	if !c.group.peer.Foreign { // a card is quicker with long WRITEs
+		flags = rdma.Divisible
+	}
 	l.counters.BytesSent += to - from
 	for from < to {
 		src, dst := from%ours, from%theirs
 		n := min(to-from, ours-src, theirs-dst)
 		l.out.addWrite(rdma.SendWR{
-			Op: rdma.OpWrite, Buf: c.tx.buffer[src : src+n], LKey: key,
+			Op: rdma.OpWrite, Flags: flags, Buf: c.tx.buffer[src : src+n], LKey: key,
 			RKey: token.RKey, RemoteAddr: token.Addr + c.peerOffset + dst,
 		})
 		l.counters.Writes++

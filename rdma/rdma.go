@@ -125,7 +125,7 @@ type CQ interface {
 
 	// StopPolling hands the work of receiving back to the device. Call it
 	// after polling, before you park or when others are parked. If it is left
-	// out, packets wait for the next Poll or for about two milliseconds, which
+	// out, packets wait for the next Poll or for up to 300 microseconds, which
 	// suits a caller that will soon poll again. It costs one system call at
 	// most, and next to nothing if there was no polling.
 	StopPolling()

@@ -85,6 +85,11 @@ const (
 	// flag, such as an empty WRITE, hurries all those before it, and so does a
 	// send queue that is half full. Cards ignore it.
 	Unhurried
+
+	// Divisible lets a WRITE travel as one WRITE for each packet, so that part
+	// of it may land even if the rest is refused. All its packets then have
+	// the same length, which UDP segmentation needs. Cards ignore it.
+	Divisible
 )
 
 // A SendWR is a work request for the send queue.

@@ -1,6 +1,9 @@
 package roce
 
-import "net/netip"
+import (
+	"net/netip"
+	"time"
+)
 
 // MaxSegments is the most packets that a Wire sends as one datagram for the
 // kernel to split. The kernel numbers them from 0, so every IPv4 identification
@@ -37,6 +40,10 @@ type Wire interface {
 	// Notify says whether arrivals are worth waking Serve for, as they are at
 	// first. Turning it on wakes Serve if any are waiting.
 	Notify(on bool)
+
+	// WakeAfter makes Serve call ready once after d, whatever Notify has said.
+	// It replaces any earlier request.
+	WakeAfter(d time.Duration)
 
 	Stats() WireStats
 

@@ -34,6 +34,7 @@ type port struct {
 	flights []flight // by due time
 	arrived []roce.Datagram
 	sends   uint64
+	alarm   time.Time // or zero
 	muted   bool
 	closed  bool
 }
@@ -111,7 +112,14 @@ func (p *port) Serve(ready func()) {
 		}
 		f.mu.Lock()
 		closed, waiting := p.closed, len(p.arrived) > 0 && !p.muted
-		var next <-chan time.Time
+		var next, alarm <-chan time.Time
+		if !p.alarm.IsZero() {
+			if left := time.Until(p.alarm); left > 0 {
+				alarm = time.After(left)
+			} else {
+				p.alarm, waiting = time.Time{}, true
+			}
+		}
 		if len(p.flights) > 0 {
 			next = time.After(time.Until(p.flights[0].due))
 		}
@@ -125,6 +133,7 @@ func (p *port) Serve(ready func()) {
 		select {
 		case <-p.wake:
 		case <-next:
+		case <-alarm:
 		}
 	}
 }
@@ -160,6 +169,13 @@ func (p *port) Notify(on bool) {
 	p.fabric.mu.Lock()
 	defer p.fabric.mu.Unlock()
 	p.muted = !on
+	p.signal()
+}
+
+func (p *port) WakeAfter(d time.Duration) {
+	p.fabric.mu.Lock()
+	defer p.fabric.mu.Unlock()
+	p.alarm = time.Now().Add(d)
 	p.signal()
 }
 

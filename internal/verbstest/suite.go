@@ -103,9 +103,13 @@ func testSend(t *testing.T, a, b *End) {
 func testWrite(t *testing.T, a, b *End) {
 	for _, n := range sizes(a.PathTo(b).MTU) {
 		for _, offset := range []int{0, 4093, MemorySize - n} {
-			a.Post(a.Write(1, Fill(a.Mem[:n], uint64(n)), b.MR, offset))
-			a.Expect(1, rdma.OpWrite)
-			requireOnly(t, b.Mem, offset, a.Mem[:n])
+			for _, flags := range []rdma.SendFlags{0, rdma.Divisible} {
+				wr := a.Write(1, Fill(a.Mem[:n], uint64(n)+uint64(flags)), b.MR, offset)
+				wr.Flags |= flags
+				a.Post(wr)
+				a.Expect(1, rdma.OpWrite)
+				requireOnly(t, b.Mem, offset, a.Mem[:n])
+			}
 		}
 	}
 	a.Post(rdma.SendWR{ID: 2, Op: rdma.OpWrite, Flags: rdma.Signaled})

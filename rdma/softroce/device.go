@@ -128,10 +128,9 @@ func start(cfg Config, wire roce.Wire) *Device {
 		cqs:         make(map[*completionQueue]struct{}),
 	}
 	d.timers.timer = stoppedTimer(d.expire)
-	d.polling.backstop = stoppedTimer(d.checkPolling)
 	go func() {
 		defer close(d.served)
-		wire.Serve(d.drain)
+		wire.Serve(d.woken)
 	}()
 	return d
 }

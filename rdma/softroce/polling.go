@@ -6,30 +6,23 @@ import (
 	"time"
 )
 
-// backstopPeriod is how often the device checks that its pollers are still
-// there. Go's timers are no finer than this in an idle process.
-const backstopPeriod = time.Millisecond
+// A poll keeps notifications off for at most lease, and at least half of it.
+const lease = 300 * time.Microsecond
 
 // polling tracks who reads the wire. While callers of Poll do, notifications
 // are off: each would wake an idle thread for a packet that is already taken.
 type polling struct {
-	active atomic.Bool // written under mu; whether notifications are off
-	seen   atomic.Bool // whether anyone has polled since the last check
+	active atomic.Bool  // written under mu; whether notifications are off
+	until  atomic.Int64 // written under mu; the instant at which the wire wakes us
 
-	mu       sync.Mutex
-	backstop *time.Timer
-	checking bool // guarded by mu; whether backstop is running
-	closed   bool // guarded by mu
+	mu     sync.Mutex
+	closed bool // guarded by mu
 }
 
 // poll reads the wire once for the owner of cq, unless someone else is at it.
 func (d *Device) poll(cq *completionQueue) {
-	p := &d.polling
-	if !p.seen.Load() {
-		p.seen.Store(true)
-	}
-	if !p.active.Load() {
-		d.startPolling()
+	if p := &d.polling; !p.active.Load() || p.expiring(d.now()) {
+		d.renewLease()
 	}
 	if d.rx.mu.TryLock() {
 		d.receive(cq)
@@ -37,17 +30,23 @@ func (d *Device) poll(cq *completionQueue) {
 	}
 }
 
-func (d *Device) startPolling() {
+func (p *polling) expiring(now instant) bool { return instant(p.until.Load())-now < lease/2 }
+
+// renewLease reads the clock after it has set active: a wake-up that is still
+// to come will then undo that.
+func (d *Device) renewLease() {
 	p := &d.polling
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.closed || p.active.Swap(true) {
+	if p.closed {
 		return
 	}
-	d.wire.Notify(false)
-	if !p.checking {
-		p.checking = true
-		p.backstop.Reset(backstopPeriod)
+	if !p.active.Swap(true) {
+		d.wire.Notify(false)
+	}
+	if now := d.now(); p.expiring(now) {
+		p.until.Store(int64(now + lease))
+		d.wire.WakeAfter(lease)
 	}
 }
 
@@ -63,17 +62,11 @@ func (d *Device) stopPolling() {
 	}
 }
 
-// checkPolling takes the wire back from pollers that left without a word.
-func (d *Device) checkPolling() {
-	p := &d.polling
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.checking = p.active.Load() && p.seen.Swap(false)
-	if p.checking {
-		p.backstop.Reset(backstopPeriod)
-	} else if p.active.Swap(false) {
-		d.wire.Notify(true)
-	}
+// woken takes the wire back from any pollers. One that is still there will
+// claim it again.
+func (d *Device) woken() {
+	d.stopPolling()
+	d.drain()
 }
 
 func (p *polling) close() {
@@ -81,5 +74,4 @@ func (p *polling) close() {
 	defer p.mu.Unlock()
 	p.closed = true
 	p.active.Store(false)
-	p.backstop.Stop()
 }

@@ -189,15 +189,20 @@ func (r *requester) send(w *request, s seq, ask bool) {
 		kind = roce.WriteFirst
 	}
 	i := int(s - w.first)
+	payload := w.data.segment(i, r.qp.mtu)
+	opcode, addr, length := kind.Segment(i, int(w.end-w.first)), w.addr, len(w.data.buf)
+	if w.op == rdma.OpWrite && w.flags&rdma.Divisible != 0 {
+		opcode, addr, length = roce.WriteOnly, addr+uint64(i*r.qp.mtu), len(payload)
+	}
 	r.qp.emit(&roce.Packet{
-		Opcode:     kind.Segment(i, int(w.end-w.first)),
+		Opcode:     opcode,
 		Solicited:  w.op == rdma.OpSend && s+1 == w.end && w.flags&rdma.Solicited != 0,
 		AckRequest: ask,
 		PSN:        r.psn(s),
-		Addr:       w.addr,
+		Addr:       addr,
 		RKey:       w.rkey,
-		Length:     uint32(len(w.data.buf)),
-		Payload:    w.data.segment(i, r.qp.mtu),
+		Length:     uint32(length),
+		Payload:    payload,
 	})
 }
 

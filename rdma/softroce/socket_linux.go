@@ -21,11 +21,13 @@ const socketBuffer = 4 << 20
 // A socket is the [roce.Wire] of a real device.
 //
 // The UDP socket is not in Go's poller, where every packet would wake a thread
-// even while a goroutine polls for it. It is alone in an epoll instance, where
-// it can be muted, and that instance is in Go's poller.
+// even while a goroutine polls for it. It is in an epoll instance of its own,
+// where it can be muted, and that instance is in Go's poller. A timerfd keeps it
+// company, since Go's timers are no finer than a millisecond in an idle process.
 type socket struct {
-	fd      int // immutable, like the next three
+	fd      int // immutable, like the next four
 	local   netip.AddrPort
+	timerFD int
 	epollFD int
 	epoll   *os.File // owns epollFD
 
@@ -119,12 +121,21 @@ func (s *socket) bind() error {
 }
 
 func (s *socket) watch() (err error) {
+	if s.timerFD, err = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC); err != nil {
+		return os.NewSyscallError("timerfd_create", err)
+	}
+	defer func() {
+		if err != nil {
+			unix.Close(s.timerFD)
+		}
+	}()
 	if s.epollFD, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return os.NewSyscallError("epoll_create1", err)
 	}
-	err = errors.Join(
-		os.NewSyscallError("epoll_ctl", unix.EpollCtl(s.epollFD, unix.EPOLL_CTL_ADD, s.fd, &unix.EpollEvent{Events: unix.EPOLLIN})),
-		os.NewSyscallError("fcntl", unix.SetNonblock(s.epollFD, true)))
+	add := func(fd int) error {
+		return os.NewSyscallError("epoll_ctl", unix.EpollCtl(s.epollFD, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN}))
+	}
+	err = errors.Join(add(s.fd), add(s.timerFD), os.NewSyscallError("fcntl", unix.SetNonblock(s.epollFD, true)))
 	s.epoll = os.NewFile(uintptr(s.epollFD), "softroce")
 	if err == nil {
 		err = s.epoll.SetReadDeadline(time.Time{}) // fails unless Go's poller took the file
@@ -158,10 +169,15 @@ func (s *socket) Notify(on bool) {
 	_ = unix.EpollCtl(s.epollFD, unix.EPOLL_CTL_MOD, s.fd, &event)
 }
 
+func (s *socket) WakeAfter(d time.Duration) {
+	// Only bad arguments can fail it.
+	_ = unix.TimerfdSettime(s.timerFD, 0, &unix.ItimerSpec{Value: unix.NsecToTimespec(int64(d))}, nil)
+}
+
 func (s *socket) Stats() roce.WireStats {
 	return roce.WireStats{Sends: s.tx.sends, SendErrors: s.tx.errors, Overflows: socketDrops(s.fd), Segmenting: s.tx.segmenting}
 }
 
 func (s *socket) Close() error {
-	return errors.Join(s.epoll.Close(), os.NewSyscallError("close", unix.Close(s.fd)))
+	return errors.Join(s.epoll.Close(), os.NewSyscallError("close", errors.Join(unix.Close(s.timerFD), unix.Close(s.fd))))
 }
