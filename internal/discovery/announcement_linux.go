@@ -1,6 +1,7 @@
 package discovery
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -62,11 +63,18 @@ func (c *Client) Announce(ctx context.Context, socket syscall.RawConn, source ne
 	a.cookie = cookie(socket)
 	// A loopback address means nothing in another namespace.
 	far := a.server.Addr().IsValid() && !a.server.Addr().IsLoopback() && !a.server.Addr().IsUnspecified()
+	var routed netip.Addr
+	var onPNET bool
+	if far && c.route != nil {
+		routed, onPNET = c.route(server.Addr())
+	}
 
 	c.mu.Lock()
 	if !c.closed {
 		c.pending[a.nonce] = a
-		c.offer(a, portKey{Namespace, server.Port()}, message{kind: kindIntent, nonce: a.nonce, cookie: a.cookie, server: a.server}.encode)
+		if !onPNET {
+			c.offer(a, portKey{Namespace, server.Port()}, message{kind: kindIntent, nonce: a.nonce, cookie: a.cookie, server: a.server}.encode)
+		}
 		if far && c.dir != nil {
 			c.offer(a, portKey{Directory, server.Port()}, sync.OnceValue(func() []byte {
 				client := netip.AddrPortFrom(sourceFor(source, server), 0)
@@ -76,13 +84,8 @@ func (c *Client) Announce(ctx context.Context, socket syscall.RawConn, source ne
 	}
 	c.mu.Unlock()
 
-	if far && c.route != nil {
-		if routed, ok := c.route(server.Addr()); ok {
-			if !source.IsValid() {
-				source = routed
-			}
-			a.offerUDP(ctx, source, server)
-		}
+	if onPNET {
+		a.offerUDP(ctx, cmp.Or(source, routed), server)
 	}
 	return a
 }
