@@ -25,7 +25,7 @@ func (m *RoCE) Describe(s *status.Snapshot) {
 	slices.SortFunc(groups, func(a, b *roceGroup) int { return cmp.Compare(a.id, b.id) })
 	for _, d := range devices {
 		s.Devices = append(s.Devices, status.Device{
-			Mode: modeSMCR, Name: d.port.Device, Software: d.port.Software, Up: d.up.Load(), GID: d.port.GID.String(),
+			Mode: modeSMCR, Name: d.port.Device, Software: d.port.Software, Up: d.up.Load(), GID: d.port.GID.Addr().String(),
 			Port: d.port.Number, PNETID: d.pnet, MTU: d.port.MTU.Bytes(), Links: len(*d.links.Load()),
 		})
 	}
@@ -83,7 +83,7 @@ func (l *link) describe() status.Link {
 	n := &l.counters
 	link := status.Link{
 		Number: int(l.number), State: l.state.String(), Device: l.device.port.Device, Port: l.device.port.Number,
-		GID: l.local.GID.String(), PeerGID: l.peer.GID.String(), QPN: uint32(l.local.QPN), PeerQPN: uint32(l.peer.QPN),
+		GID: l.local.GID.Addr().String(), PeerGID: l.peer.GID.Addr().String(), QPN: uint32(l.local.QPN), PeerQPN: uint32(l.peer.QPN),
 		UserID: l.userID(), PeerUserID: l.peerUID, MTU: l.peer.MTU.Bytes(), Connections: l.conns,
 	}
 	c := &link.Counters
@@ -198,7 +198,7 @@ func (c *RoCEConn) describe(conn *status.Connection) {
 	l := cmp.Or(c.link, c.rx.link)
 	d.LinkGroup, d.Token = g.id, c.Buffer.AlertToken
 	d.Link, d.Device, d.Port = int(l.number), l.device.port.Device, l.device.port.Number
-	d.GID, d.PeerGID = l.local.GID.String(), l.peer.GID.String()
+	d.GID, d.PeerGID = l.local.GID.Addr().String(), l.peer.GID.Addr().String()
 	size := uint64(len(c.tx.buffer))
 	at := func(n uint64) status.Cursor { return status.Cursor{Wrap: uint16(n / size), Offset: uint32(n % size)} }
 	d.Prepared, d.Posted, d.Finished = at(c.tx.produced), at(c.tx.sent.end), at(c.tx.acked.end)

@@ -96,7 +96,7 @@ func (s *Stack) nameNetworks(snapshot *status.Snapshot) {
 	interfaces := map[[2]string]string{}
 	for device, name := range s.roce.interfaces {
 		port := device.Port()
-		interfaces[[2]string{port.Device, port.GID.String()}] = name
+		interfaces[[2]string{port.Device, port.GID.Addr().String()}] = name
 	}
 	for i := range snapshot.Devices {
 		d := &snapshot.Devices[i]

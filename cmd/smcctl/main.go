@@ -10,6 +10,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -17,13 +18,19 @@ import (
 
 // commands returns the verbs.
 func commands() []*cobra.Command {
-	return []*cobra.Command{benchCommand(), pingCommand(), pnetCommand(), tcpOptionCommand()}
+	return []*cobra.Command{
+		ssCommand(false), topCommand(), statsCommand(), traceCommand(), metricsCommand(),
+		infoCommand(new(scope)), deviceCommand(new(scope)), linkGroupCommand(new(scope)), linkCommand(),
+		ueidCommand(new(scope)), seidCommand(new(scope)), pnetCommand(false), tcpOptionCommand(),
+		checkCommand(false), pingCommand(), benchCommand(), manualCommand(),
+	}
 }
 
 const (
 	exitFailure     = 1
 	exitUsage       = 2
 	exitCheckFailed = 3
+	exitIncomplete  = 4
 	exitInterrupted = 130
 )
 
@@ -41,31 +48,45 @@ func usageError(err error) error { return statusError{err, exitUsage} }
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // a second signal ends even a verb that is stuck
-	os.Exit(run(ctx, os.Args[1:], os.Stdout, os.Stderr))
+	root := rootCommand()
+	if alias := aliases[filepath.Base(os.Args[0])]; alias != nil {
+		root, cobra.EnablePrefixMatching = alias(), true
+	}
+	os.Exit(execute(ctx, root, os.Args[1:], os.Stdout, os.Stderr))
 }
 
-// run carries out one command line and returns its exit status.
-func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
-	accepted := false // cobra has no type for the errors it finds in a command line
+func rootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "smcctl",
 		Short: "Administer and measure Shared Memory Communications",
 		Long: `Administer and measure Shared Memory Communications (SMC-D and SMC-R).
 
+You see and control your own processes, and root sees all. Through a link named
+smcss, smcd, smcr, smc_pnet or smc_chk, it stands in for that tool of smc-tools.
+
 Exit status: 0 success, 1 failure, 2 wrong usage, 3 a requested check did not
-pass, 130 interrupted.`,
-		Example: `  smcctl bench                    compare SMC with TCP on this machine
+pass, 4 some process did not answer and is left out, 130 interrupted.`,
+		Example: `  smcctl ss                       which connections use SMC, and why others do not
+  smcctl check db1:5432           would SMC be used, and what mends it if not
+  smcctl top                      throughput and fallbacks, live
   smcctl pnet add NET1 -I eth0    allow SMC-R on eth0
-  smcctl help bench               explain one verb`,
-		SilenceErrors: true,
-		SilenceUsage:  true,
-		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
-			err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups())
-			accepted = err == nil
-			return err
-		},
+  smcctl bench                    compare SMC with TCP on this machine
+  smcctl help stats               explain one verb`,
+		Version: version(),
 	}
 	root.AddCommand(commands()...)
+	return root
+}
+
+// execute carries out one command line and returns its exit status.
+func execute(ctx context.Context, root *cobra.Command, args []string, stdout, stderr io.Writer) int {
+	accepted := false // cobra has no type for the errors it finds in a command line
+	root.SilenceErrors, root.SilenceUsage = true, true
+	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
+		err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups())
+		accepted = err == nil
+		return err
+	}
 	root.SetArgs(append([]string{}, args...)) // nil would mean os.Args
 	root.SetOut(stdout)
 	root.SetErr(stderr)
@@ -75,7 +96,7 @@ pass, 130 interrupted.`,
 		return 0
 	}
 	if ctx.Err() != nil {
-		fmt.Fprintln(stderr, "smcctl: interrupted")
+		warn(root, "interrupted")
 		return exitInterrupted
 	}
 	if !accepted {
@@ -85,7 +106,7 @@ pass, 130 interrupted.`,
 	if e, ok := errors.AsType[statusError](err); ok {
 		status = e.status
 	}
-	fmt.Fprintf(stderr, "smcctl: %v\n", err)
+	warn(root, "%v", err)
 	if status == exitUsage {
 		fmt.Fprintf(stderr, "Run '%s --help' for usage.\n", cmd.CommandPath())
 	}

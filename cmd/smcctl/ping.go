@@ -16,8 +16,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/smcnet/smcnet/internal/rping"
+	"github.com/smcnet/smcnet/internal/trace"
 	"github.com/smcnet/smcnet/rdma"
 	"github.com/smcnet/smcnet/rdma/cm"
+	"github.com/smcnet/smcnet/rdma/mad"
 )
 
 type pingFlags struct {
@@ -187,11 +189,13 @@ func (p *pingFlags) run(cmd *cobra.Command, args []string) (err error) {
 		return err
 	}
 	out := &pingOutput{stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), asJSON: p.asJSON}
-	var cfg cm.Config
-	if p.trace {
-		cfg.Snoop = out.trace
-	}
-	m, err := cm.New(cfg)
+	tap := new(trace.Tap)
+	defer serveTrace(tap).Close()
+	m, err := cm.New(cm.Config{Snoop: func(e mad.Event) {
+		if tap.Emit(datagramEvent(e)); p.trace {
+			out.trace(e)
+		}
+	}})
 	if err != nil {
 		return err
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/smcnet/smcnet/internal/printable"
 	"github.com/smcnet/smcnet/pnet"
 )
 
@@ -20,6 +21,7 @@ import (
 type pnetOptions struct {
 	entry  pnet.Entry
 	asJSON bool
+	legacy bool // we stand in for smc_pnet
 }
 
 // A pnetVerb is both a subcommand and, as in smc_pnet, a flag.
@@ -36,8 +38,8 @@ var pnetVerbs = []pnetVerb{
 	{"flush", "", "Delete all entries", nil, (*pnetOptions).flush},
 }
 
-func pnetCommand() *cobra.Command {
-	var o pnetOptions
+func pnetCommand(legacy bool) *cobra.Command {
+	o := pnetOptions{legacy: legacy}
 	cmd := &cobra.Command{
 		Use:   "pnet",
 		Short: "Choose the interfaces on which SMC-R may run",
@@ -71,6 +73,9 @@ Changes need CAP_NET_ADMIN; without that, set SMC_PNET=eth0=NET1 for a program.`
 	flags.BoolVar(&o.asJSON, "json", false, "print JSON; after a change, the whole table")
 	for _, v := range pnetVerbs {
 		cmd.Flags().BoolP(v.name, v.name[:1], false, "the same as the verb "+v.name)
+		if legacy { // a PNET-ID must not be taken for the start of a verb
+			continue
+		}
 		cmd.AddCommand(&cobra.Command{
 			Use: v.name + v.argument, Short: v.short, Aliases: v.aliases, Args: oneID,
 			RunE: func(cmd *cobra.Command, args []string) error { return o.run(v, cmd, args) },
@@ -146,7 +151,19 @@ func (o *pnetOptions) show(cmd *cobra.Command) error {
 	if o.asJSON {
 		return json.NewEncoder(cmd.OutOrStdout()).Encode(append([]pnet.Entry{}, entries...))
 	}
+	if o.legacy {
+		return printBlocks(cmd.OutOrStdout(), legacyPNETs(entries))
+	}
 	return printPNETs(cmd.OutOrStdout(), entries)
+}
+
+func legacyPNETs(entries []pnet.Entry) (lines []string) {
+	const noName, noPort = "n/a", 255
+	for _, e := range entries {
+		line := fmt.Sprintf("%s %s %s %d", e.ID, cmp.Or(e.Interface, noName), cmp.Or(e.Device, noName), cmp.Or(e.Port, noPort))
+		lines = append(lines, printable.String(line))
+	}
+	return lines
 }
 
 func printPNETs(out io.Writer, entries []pnet.Entry) error {

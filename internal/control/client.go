@@ -71,8 +71,15 @@ func (p Process) ID() string {
 
 func (p Process) String() string { return fmt.Sprintf("process %s (%s)", p.ID(), p.Name) }
 
+// Is reports whether both are the same stack, which equal IDs do not prove.
+func (p Process) Is(other Process) bool { return p.socket == other.socket }
+
 // Elsewhere reports whether it is in another network namespace than we are.
 func (p Process) Elsewhere() bool { return p.entrance != "" }
+
+// Contained reports whether it has another PID namespace, so that the process
+// IDs which it reports mean nothing here.
+func (p Process) Contained() bool { return p.PID != p.socket.pid }
 
 // An Answer is a stack's reply. Every string in it is printable.
 type Answer struct {
@@ -83,15 +90,28 @@ type Answer struct {
 // ErrGone says that a stack has ended, or is another user's.
 var ErrGone = errors.New("it has gone")
 
+// A NoStackError says that a selected process has nothing to ask.
+type NoStackError struct {
+	Selector
+	Name string
+}
+
+func (e *NoStackError) Error() string {
+	if e.Stack != 0 {
+		return fmt.Sprintf("process %d (%s) has no stack %d", e.PID, e.Name, e.Stack)
+	}
+	return fmt.Sprintf("process %d (%s) has no SMC stack: it does not use SMC, has not dialled or listened yet, or runs with SMC_CONTROL=0", e.PID, e.Name)
+}
+
 // Find lists the stacks that the selectors choose, or without any all that may
 // be ours to see. It contacts none, so a Process is complete only in an answer.
 // A stack is given up after it has been silent for patience.
-func Find(selectors []Selector, patience time.Duration) ([]Process, error) {
-	found, err := find(selectors)
+func Find(selectors []Selector, patience time.Duration) (found []Process, problems []error) {
+	found, problems = find(selectors)
 	for i := range found {
 		found[i].patience = cmp.Or(patience, DefaultPatience)
 	}
-	return found, err
+	return found, problems
 }
 
 // AskAll asks all at once. It returns the answers in order, and why others are

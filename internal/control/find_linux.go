@@ -1,7 +1,6 @@
 package control
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -86,14 +85,18 @@ func stacksBeside(proc string) (found []Process, err error) {
 	return found, err
 }
 
-func find(selectors []Selector) (found []Process, err error) {
+func find(selectors []Selector) (found []Process, problems []error) {
 	if len(selectors) == 0 {
-		return findAll()
+		found, err := findAll()
+		if err != nil {
+			return nil, []error{err}
+		}
+		return found, nil
 	}
 	for _, s := range selectors {
 		chosen, err := s.find()
 		if err != nil {
-			return nil, err
+			problems = append(problems, err)
 		}
 		for _, p := range chosen {
 			if !slices.ContainsFunc(found, func(other Process) bool { return other.socket == p.socket }) {
@@ -101,7 +104,7 @@ func find(selectors []Selector) (found []Process, err error) {
 			}
 		}
 	}
-	return found, nil
+	return found, problems
 }
 
 func findAll() (found []Process, err error) {
@@ -194,12 +197,8 @@ func (s Selector) find() (chosen []Process, err error) {
 			chosen = append(chosen, p)
 		}
 	}
-	if len(chosen) == 0 {
-		what := "SMC stack: it does not use SMC, has not dialled or listened yet, or runs with SMC_CONTROL=0"
-		if s.Stack != 0 {
-			what = fmt.Sprint("stack ", s.Stack)
-		}
-		return nil, errors.Join(fmt.Errorf("process %d (%s) has no %s", s.PID, t.name, what), err)
+	if err == nil && len(chosen) == 0 {
+		err = &NoStackError{s, t.name}
 	}
-	return chosen, nil
+	return chosen, err
 }

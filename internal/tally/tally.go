@@ -87,9 +87,12 @@ func AddFallback(s *status.Stats, f status.FallbackCount) {
 
 // FindFallback returns the index of the entry for f's code and role, or -1.
 func FindFallback(list []status.FallbackCount, f status.FallbackCount) int {
-	return slices.IndexFunc(list, func(other status.FallbackCount) bool {
-		return other.Code == f.Code && other.ByPeer == f.ByPeer && other.Role == f.Role
-	})
+	return slices.IndexFunc(list, func(other status.FallbackCount) bool { return SameFallback(f, other) })
+}
+
+// SameFallback reports whether two entries count the same thing.
+func SameFallback(a, b status.FallbackCount) bool {
+	return a.Code == b.Code && a.ByPeer == b.ByPeer && a.Role == b.Role
 }
 
 // FallbacksSince returns what has been added to a list since an earlier reading.

@@ -88,7 +88,7 @@ func (t *Tap) Emit(e Event) {
 			if e.Kind == Data {
 				own.Bytes = e.Bytes[:min(len(e.Bytes), l.data)]
 			}
-			own.Bytes, own.Lost, l.lost = bytes.Clone(own.Bytes), l.lost, 0
+			own.Bytes, own.Lost, l.lost = bytes.Clone(own.Bytes), e.Lost+l.lost, 0
 			l.events <- &own
 		}
 	}

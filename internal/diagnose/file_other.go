@@ -1,0 +1,5 @@
+//go:build !linux
+
+package diagnose
+
+func fileIdentity(string) string { return "" }

@@ -1,0 +1,136 @@
+package diagnose
+
+import (
+	"context"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"io"
+	"net"
+	"time"
+
+	"github.com/smcnet/smcnet/rdma"
+	"github.com/smcnet/smcnet/smc"
+)
+
+// The server speaks first, so that a client need send nothing to a foreign one:
+//
+//	client                          server
+//	                   <----------  greeting
+//	length, padding    ---------->             the length is two bytes, and counts itself
+//	                   <----------  the same
+//	...
+//	length 0           ---------->
+//	                   <----------  its end, in JSON
+const (
+	greeting = "smcnet-check/1\n"
+
+	// Port is where a server listens unless told otherwise, as that of smc_chk does.
+	Port = 37373
+
+	greetingLimit = 500 * time.Millisecond
+	echoLimit     = 2 * time.Second
+	clientLimit   = 20 * time.Second
+	maxClients    = 64
+	maxEnd        = 16 << 10
+)
+
+// Serve answers checks until ctx ends, and closes l, which belongs to stack. It
+// calls served for each client, one call at a time.
+func Serve(ctx context.Context, l net.Listener, stack *smc.Stack, config smc.Config, served func(net.Addr, smc.Info)) error {
+	defer l.Close()
+	defer context.AfterFunc(ctx, func() { l.Close() })()
+	turns := make(chan struct{}, maxClients)
+	for {
+		conn, err := l.Accept()
+		if err != nil {
+			if ctx.Err() != nil {
+				return nil
+			}
+			return err
+		}
+		info := conn.(*smc.Conn).Info()
+		served(conn.RemoteAddr(), info)
+		select {
+		case turns <- struct{}{}:
+		case <-ctx.Done():
+			return nil
+		}
+		go func() {
+			defer func() { <-turns }()
+			defer conn.Close()
+			if echo(conn) == nil {
+				e := describeEnd(stack, config, addressOf(conn.LocalAddr()).Addr(), addressOf(conn.RemoteAddr()).Addr())
+				e.Fallback = fallbackOf(info)
+				_ = json.NewEncoder(conn).Encode(e) // the client will report it
+			}
+		}()
+	}
+}
+
+func echo(conn net.Conn) error {
+	_ = conn.SetDeadline(time.Now().Add(clientLimit)) // if it is closed, Write says so
+	message := make([]byte, rdma.MTU4096.Bytes())
+	_, err := io.WriteString(conn, greeting)
+	for err == nil {
+		if _, err = io.ReadFull(conn, message[:2]); err != nil {
+			break
+		}
+		n := int(binary.BigEndian.Uint16(message))
+		if n == 0 {
+			return nil
+		}
+		if n < 2 || n > len(message) {
+			return errors.New("not a check")
+		}
+		if _, err = io.ReadFull(conn, message[2:n]); err == nil {
+			_, err = conn.Write(message[:n])
+		}
+	}
+	return err
+}
+
+func greeted(conn net.Conn) bool {
+	_ = conn.SetReadDeadline(time.Now().Add(greetingLimit))
+	got := make([]byte, len(greeting))
+	_, err := io.ReadFull(conn, got)
+	return err == nil && string(got) == greeting
+}
+
+// A pathTest says which messages came back. Each fits one packet, if the RoCE
+// MTU allows.
+type pathTest struct {
+	largest int   // that came back, or 0
+	lost    int   // the size that did not, or 0
+	err     error // why not
+}
+
+func testPath(conn net.Conn) (t pathTest) {
+	for mtu := rdma.MTU256; mtu.Valid(); mtu++ {
+		message := make([]byte, mtu.Bytes())
+		binary.BigEndian.PutUint16(message, uint16(len(message)))
+		_ = conn.SetDeadline(time.Now().Add(echoLimit))
+		if _, t.err = conn.Write(message); t.err == nil {
+			_, t.err = io.ReadFull(conn, message)
+		}
+		if t.err != nil {
+			t.lost = len(message)
+			break
+		}
+		t.largest = len(message)
+	}
+	return t
+}
+
+func askEnd(conn net.Conn) (*end, error) {
+	_ = conn.SetDeadline(time.Now().Add(echoLimit))
+	e := new(end)
+	_, err := conn.Write([]byte{0, 0})
+	if err == nil {
+		err = json.NewDecoder(io.LimitReader(conn, maxEnd)).Decode(e)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return e, nil
+}
