@@ -131,6 +131,39 @@ func TestRoCEShutdownDoesNotWaitForADeadForeignPeer(t *testing.T) {
 	})
 }
 
+// A simCard is a device that can do only what the standard asks.
+type simCard struct{ rdma.Device }
+
+func (c simCard) Port() rdma.Port {
+	port := c.Device.Port()
+	port.Software = false
+	return port
+}
+
+func TestRoCEOwnKindOnACard(t *testing.T) {
+	simulate(t, simOptions{}, func(t *testing.T, w *simWorld) {
+		card := simCard{w.client.device()}
+		w.client.RemoveDevice(card.Device)
+		require.NoError(t, w.client.AddDevice(card, "NET1"))
+		spare, err := w.fabric.Open(w.server.addrs[0])
+		require.NoError(t, err)
+		w.server.devices = append(w.server.devices, spare)
+		require.NoError(t, w.server.AddDevice(spare, "NET1"))
+
+		for d, want := range map[rdma.Device]error{w.server.device(): nil, spare: rdma.ErrPortTaken} {
+			s, err := w.server.Offer(t.Context(), d, w.asPeer(w.client), w.sizes)
+			require.NoError(t, err)
+			c, err := w.client.Join(t.Context(), card, w.asPeer(w.server), s.Buffer, true, w.sizes)
+			require.NoError(t, err)
+			if assert.ErrorIs(t, s.Complete(c.Buffer), want); want == nil {
+				assert.Len(t, s.named.out.flights, shallowQueues.sends)
+			}
+			s.Cancel()
+			c.Cancel()
+		}
+	})
+}
+
 func TestRoCEEyeCatcherIsDeclined(t *testing.T) {
 	simulate(t, foreign, func(t *testing.T, w *simWorld) {
 		s, err := w.server.Offer(t.Context(), w.server.device(), w.asPeer(w.client), w.sizes)

@@ -43,6 +43,10 @@ type linkEnd struct {
 	MTU rdma.MTU
 }
 
+// softwareMAC is what the software device gives our own stacks as its MAC, which
+// RoCEv2 does not need. Any other tells them that the link ends in a card.
+var softwareMAC = rdma.MAC{0x02, 'S', 'M', 'C', 'S', 'W'}
+
 // queueDepths are the most SENDs that a link has outstanding, and the receive
 // buffers that it keeps posted.
 type queueDepths struct{ sends, receives int }
@@ -104,7 +108,7 @@ func (g *roceGroup) newLink(d *roceDevice) (*link, error) {
 		group: g, device: d, id: g.lastLink, depths: shallowQueues, state: LinkActivating,
 		confirmed: make(chan struct{}), down: make(chan struct{}), regions: map[*roceRegion]rdma.MR{},
 	}
-	if d.port.Software && !g.peer.Foreign {
+	if l.ownKind() {
 		l.depths = deepQueues
 	}
 	l.out.init(l.depths)
@@ -135,6 +139,9 @@ func (l *link) open() (err error) {
 		return err
 	}
 	l.local = linkEnd{d.port.GID, d.port.MAC, l.qp.QPN(), l.qp.PSN(), d.verbs.Port().MTU}
+	if l.ownKind() {
+		l.local.MAC = softwareMAC
+	}
 	for i := range l.depths.receives {
 		l.reposts = append(l.reposts, l.receiveBuffer(i))
 	}
@@ -149,6 +156,9 @@ func (l *link) open() (err error) {
 	return d.attach(l)
 }
 
+// ownKind reports whether the link joins our software device to a stack of ours.
+func (l *link) ownKind() bool { return l.device.port.Software && !l.group.peer.Foreign }
+
 // stride is not a power of two, or the buffers would all share a cache set.
 func (l *link) stride() int { return l.group.peer.Version.MaxLen()&^63 + 64 }
 
@@ -161,8 +171,12 @@ func (l *link) receiveBuffer(i int) rdma.RecvWR {
 // connect leaves it to the group's own tests to give up on a silent peer.
 func (l *link) connect(peer linkEnd) error {
 	peer.MTU = min(peer.MTU, l.local.MTU)
-	if err := l.qp.Connect(rdma.Path{GID: peer.GID, QPN: peer.QPN, PSN: peer.PSN, MTU: peer.MTU}); err != nil {
+	card := l.ownKind() && peer.MAC != softwareMAC
+	if err := l.qp.Connect(rdma.Path{GID: peer.GID, QPN: peer.QPN, PSN: peer.PSN, MTU: peer.MTU, Foreign: card}); err != nil {
 		return err
+	}
+	if card {
+		l.out.init(shallowQueues) // as few SENDs as it has buffers for
 	}
 	l.peer = peer
 	return nil

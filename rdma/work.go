@@ -35,6 +35,9 @@ type Path struct {
 	// goes on resending with a bounded back-off, and on a card the longest
 	// that still recovers from loss in reasonable time.
 	Timeout time.Duration
+
+	// Foreign is that of [QPConfig], for a peer whose kind is known only now.
+	Foreign bool
 }
 
 // An Op is a kind of work request.

@@ -13,14 +13,14 @@ import (
 //	new --Connect--> connected --fail--> failed
 //	 \------------------\------------------\--Close--> closed
 type queuePair struct {
-	dev     *Device // immutable, like the next five
-	pd      *domain
-	cq      *completionQueue
-	qpn     rdma.QPN
-	psn     rdma.PSN
-	foreign bool
+	dev *Device // immutable, like the next four
+	pd  *domain
+	cq  *completionQueue
+	qpn rdma.QPN
+	psn rdma.PSN
 
 	// Guarded by dev.mu.
+	foreign   bool
 	connected bool
 	err       error // why it failed, or rdma.ErrClosed
 	peer      netip.AddrPort
@@ -50,8 +50,7 @@ func (pd *domain) CreateQP(cfg rdma.QPConfig) (rdma.QP, error) {
 		return nil, err
 	}
 	if cfg.Foreign && d.local.Port() != roce.Port {
-		return nil, fmt.Errorf("%w: a kernel or RDMA card can only reach port %d, which another program or the rdma_rxe module held on %v when this device was opened",
-			rdma.ErrPortTaken, roce.Port, d.local.Addr())
+		return nil, d.errSparePort()
 	}
 
 	d.mu.Lock()
@@ -68,6 +67,11 @@ func (pd *domain) CreateQP(cfg rdma.QPConfig) (rdma.QP, error) {
 	q.resp = newResponder(q, cfg.RecvDepth)
 	d.qps[q.qpn] = q
 	return q, nil
+}
+
+func (d *Device) errSparePort() error {
+	return fmt.Errorf("%w: a kernel or RDMA card can only reach port %d, which another program or the rdma_rxe module held on %v when this device was opened",
+		rdma.ErrPortTaken, roce.Port, d.local.Addr())
 }
 
 func (d *Device) freeQPN() (rdma.QPN, error) {
@@ -103,9 +107,11 @@ func (q *queuePair) ConnectFrom(p rdma.Path, first rdma.PSN, tos uint8) error {
 		return fmt.Errorf("%w: path MTU %v on a port with MTU %v", rdma.ErrInvalid, p.MTU, d.port.MTU)
 	case p.QPN < 2 || p.QPN > rdma.MaxQPN || max(p.PSN, first) > rdma.MaxPSN || p.Timeout < 0:
 		return fmt.Errorf("%w: QP number %#x, PSN %#x, timeout %v", rdma.ErrInvalid, p.QPN, p.PSN, p.Timeout)
+	case p.Foreign && d.local.Port() != roce.Port:
+		return d.errSparePort()
 	}
 	port := uint16(roce.Port)
-	if !q.foreign {
+	if q.foreign = q.foreign || p.Foreign; !q.foreign {
 		port = portOfQPN(p.QPN)
 	}
 	q.connected, q.peer, q.peerQPN, q.mtu = true, netip.AddrPortFrom(addr, port), p.QPN, p.MTU.Bytes()
