@@ -124,6 +124,31 @@ func TestMoveDataAndSignals(t *testing.T) {
 	}
 }
 
+func TestSignalThatFindsTheChannelFull(t *testing.T) {
+	a, b := pair(t)
+	p := a.Peer.(*peer)
+	unix.Close(p.theirBell)
+	p.theirBell = -1
+	element, out := b.dmb.Element(0), attach(t, a, b.dmb, 0)
+	element.Arm()
+	events := 0
+	for ; events <= cap(b.events); events++ { // the last one holds b's reader up
+		require.NoError(t, a.SignalEvent(CodeTestLink, 0))
+	}
+	require.Eventually(t, func() bool {
+		var unread int
+		_ = p.channel.raw.Control(func(fd uintptr) { unread, _ = unix.IoctlGetInt(int(fd), unix.SIOCOUTQ) })
+		return unread == 0
+	}, 20*time.Second, time.Millisecond)
+	for ; a.SignalEvent(CodeTestLink, 0) == nil; events++ {
+	}
+	require.NoError(t, out.MoveData(true, cdc.ProducerOffset, word(1)))
+	for range events {
+		next(t, b.events)
+	}
+	require.Equal(t, element.Signal, next(t, b.irqs))
+}
+
 func TestSignalsWhileMuted(t *testing.T) {
 	a, b := pair(t)
 	element, out := b.dmb.Element(0), attach(t, a, b.dmb, 0)

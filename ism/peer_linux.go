@@ -148,6 +148,7 @@ func (p *peer) run() {
 		if m, fds, err = p.channel.receive(); err == nil {
 			err = p.handle(m, fds)
 			closeAll(fds)
+			p.Poll() // a ring may not have fitted the channel
 		}
 	}
 	p.Shutdown()

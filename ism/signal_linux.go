@@ -25,7 +25,7 @@ func (p *peer) signal(index SignalIndex) {
 	if p.theirBell >= 0 {
 		ringEventfd(p.theirBell)
 	} else if p.channel.send(ringPacket) != nil {
-		s.asleep.Store(1) // a full channel wakes its reader, but does not make it poll
+		s.asleep.Store(1) // a full channel makes its reader poll, but not ask for the next ring
 	}
 }
 
