@@ -21,21 +21,24 @@ import (
 type workload struct {
 	name          string
 	size, callers int
+	grpc          bool
 }
 
 const maxCallers = 32
 
 var workloads = [...]workload{
-	{"100 B, one at a time", 100, 1},
-	{"100 B, 32 at a time", 100, maxCallers},
-	{"4 MiB bodies", largeBody, 1},
+	{name: "HTTP, 100 B, one at a time", size: 100, callers: 1},
+	{name: "HTTP, 100 B, 32 at a time", size: 100, callers: maxCallers},
+	{name: "HTTP, 4 MiB bodies", size: largeBody, callers: 1},
+	{name: "gRPC, one call at a time", grpc: true, callers: 1},
+	{name: "gRPC, 32 calls at a time", grpc: true, callers: maxCallers},
 }
 
 func (w workload) format(rate float64) string {
 	if w.size == largeBody {
 		return fmt.Sprintf("%.2f GB/s", rate*largeBody/1e9)
 	}
-	return fmt.Sprintf("%.0f requests/s", rate)
+	return fmt.Sprintf("%.0f/s", rate)
 }
 
 type result struct {
@@ -44,50 +47,50 @@ type result struct {
 }
 
 // client runs the workloads against the server and prints the result.
-func client(mode, address string) error {
+func client(mode string, at addresses) error {
 	dial := new(smc.Dialer).DialContext
 	if mode == smc.ModeTCP.String() {
 		dial = new(net.Dialer).DialContext
 	}
 	var had atomic.Value
-	transport := &http.Transport{
-		MaxIdleConnsPerHost: maxCallers,
-		DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
-			c, err := dial(ctx, network, address)
-			if err != nil {
-				return nil, err
-			}
-			got, fallback := modeOf(c)
-			if got != mode {
-				c.Close()
-				return nil, fmt.Errorf("the connection is %s, not %s: %s", got, mode, fallback)
-			}
-			had.Store(got)
-			return c, nil
-		},
+	dialChecked := func(ctx context.Context, network, address string) (net.Conn, error) {
+		c, err := dial(ctx, network, address)
+		if err != nil {
+			return nil, err
+		}
+		got, fallback := modeOf(c)
+		if got != mode {
+			c.Close()
+			return nil, fmt.Errorf("the connection is %s, not %s: %s", got, mode, fallback)
+		}
+		had.Store(got)
+		return c, nil
 	}
-	f := fetcher{&http.Client{Transport: transport}, mode, address, content()}
+	transport := &http.Transport{MaxIdleConnsPerHost: maxCallers, DialContext: dialChecked}
+	defer transport.CloseIdleConnections()
+	f := fetcher{&http.Client{Transport: transport}, mode, at.HTTP, content()}
+	channel, err := dialGRPC(at.GRPC, dialChecked)
+	if err != nil {
+		return err
+	}
+	defer channel.Close()
 
 	var r result
 	for i, w := range workloads {
-		var err error
-		if r.Rates[i], err = f.measure(w); err != nil {
+		request := func(ctx context.Context, buf []byte) error { return f.get(ctx, w.size, buf) }
+		if w.grpc {
+			request = func(ctx context.Context, _ []byte) error { return callGRPC(ctx, channel) }
+		}
+		if r.Rates[i], err = w.measure(request); err != nil {
 			return err
 		}
 	}
-	transport.CloseIdleConnections()
 	r.Mode = had.Load().(string)
 	return json.NewEncoder(os.Stdout).Encode(r)
 }
 
-type fetcher struct {
-	client        *http.Client
-	mode, address string
-	content       []byte
-}
-
 // measure returns the rate of requests.
-func (f fetcher) measure(w workload) (float64, error) {
+func (w workload) measure(request func(ctx context.Context, buf []byte) error) (float64, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), *duration+30*time.Second)
 	defer cancel()
 	var callers sync.WaitGroup
@@ -98,13 +101,19 @@ func (f fetcher) measure(w workload) (float64, error) {
 		callers.Go(func() {
 			buf := make([]byte, min(w.size+1, 64<<10))
 			for more := true; more; more = errs[i] == nil && time.Since(began) < *duration {
-				errs[i] = f.get(ctx, w.size, buf)
+				errs[i] = request(ctx, buf)
 				requests.Add(1)
 			}
 		})
 	}
 	callers.Wait()
 	return float64(requests.Load()) / time.Since(began).Seconds(), cmp.Or(errs...)
+}
+
+type fetcher struct {
+	client        *http.Client
+	mode, address string
+	content       []byte
 }
 
 // get fetches size bytes from a random offset, and checks them all.

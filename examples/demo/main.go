@@ -1,4 +1,4 @@
-// Demo moves HTTP traffic between two processes over TCP, SMC-D and SMC-R, and
+// Demo moves HTTP and gRPC traffic between two processes over TCP, SMC-D and SMC-R, and
 // prints the speeds side by side. It needs no root. It fails if any content is
 // wrong, or if a connection is not in the mode that was meant.
 package main
@@ -28,7 +28,7 @@ var setups = []struct {
 	{smc.ModeSMCR, []string{"SMC_MODES=smcr", "SMC_PNET=lo=DEMO"}},
 }
 
-var duration = flag.Duration("duration", time.Second, "length of each of the nine measurements")
+var duration = flag.Duration("duration", 700*time.Millisecond, "length of each measurement")
 
 func main() {
 	log.SetFlags(0)
@@ -40,8 +40,8 @@ func main() {
 		err = compare()
 	case len(args) == 2 && args[0] == "server":
 		err = child(func() error { return server(args[1]) })
-	case len(args) == 3 && args[0] == "client":
-		err = child(func() error { return client(args[1], args[2]) })
+	case len(args) == 4 && args[0] == "client":
+		err = child(func() error { return client(args[1], addresses{args[2], args[3]}) })
 	default:
 		log.Fatal("usage: demo [-duration 1s]")
 	}
@@ -51,41 +51,37 @@ func main() {
 }
 
 func compare() error {
-	fmt.Print("net/http between a server process and a client process, every byte checked.\n\n")
-	fmt.Printf("%-6s", "Mode")
-	for _, w := range workloads {
-		fmt.Printf("  %26s", w.name)
-	}
-	fmt.Println()
-
-	var tcp result
-	for _, s := range setups {
-		r, err := runPair(s.mode, s.env)
-		if err != nil {
+	fmt.Print("A server process and a client process, every response checked. This takes a few seconds.\n\n")
+	results := make([]result, len(setups))
+	for i, s := range setups {
+		var err error
+		if results[i], err = runPair(s.mode, s.env); err != nil {
 			return fmt.Errorf("%v: %w", s.mode, err)
 		}
-		if s.mode == smc.ModeTCP {
-			tcp = r
-		}
-		fmt.Printf("%-6s", r.Mode)
-		for i, w := range workloads {
-			fmt.Printf("  %18s %6.2fx", w.format(r.Rates[i]), r.Rates[i]/tcp.Rates[i])
-		}
-		fmt.Println()
 	}
-	fmt.Println("\nSMC-R ran on the software RoCE device, over the loopback interface.")
-	fmt.Println("To measure the transports without the cost of net/http, run smcctl bench.")
+	fmt.Printf("%-28s", "Mode")
+	for _, r := range results {
+		fmt.Printf("%17s", r.Mode)
+	}
+	for i, w := range workloads {
+		fmt.Printf("\n%-28s", w.name)
+		for _, r := range results {
+			fmt.Printf("%10s %5.2fx", w.format(r.Rates[i]), r.Rates[i]/results[0].Rates[i])
+		}
+	}
+	fmt.Println("\n\nSMC-R ran on the software RoCE device, over the loopback interface.")
+	fmt.Println("To measure the transports without the cost of HTTP, run smcctl bench.")
 	return nil
 }
 
 // runPair starts a server and a client, and returns what the client measured.
 func runPair(mode smc.Mode, env []string) (r result, err error) {
-	var address string
-	stopServer, err := start(env, &address, "server", mode.String())
+	var at addresses
+	stopServer, err := start(env, &at, "server", mode.String())
 	if err != nil {
 		return r, err
 	}
-	stopClient, err := start(env, &r, "client", mode.String(), address)
+	stopClient, err := start(env, &r, "client", mode.String(), at.HTTP, at.GRPC)
 	if err == nil {
 		err = stopClient()
 	}

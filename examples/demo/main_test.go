@@ -17,8 +17,8 @@ func TestMain(m *testing.M) { exampletest.Main(m, main) }
 func TestDemo(t *testing.T) {
 	out, err := exampletest.Command(t, "-duration", "20ms").CombinedOutput()
 	require.NoError(t, err, "%s", out)
-	const speeds = `( +\d+ requests/s +[\d.]+x){2} +[\d.]+ GB/s +[\d.]+x\n`
-	assert.Regexp(t, `\nTCP`+speeds+`SMC-D`+speeds+`SMC-R`+speeds, string(out))
+	const speeds = `( +[\d.]+( GB)?/s +[\d.]+x){3}\n`
+	assert.Regexp(t, `\nMode +TCP +SMC-D +SMC-R\n(HTTP.*`+speeds+`){3}(gRPC.*`+speeds+`){2}`, string(out))
 }
 
 func TestClientRefuses(t *testing.T) {
@@ -33,7 +33,7 @@ func TestClientRefuses(t *testing.T) {
 			_, _ = w.Write([]byte(c.body))
 		}))
 		defer server.Close()
-		cmd := exampletest.Command(t, "client", c.clientMode, server.Listener.Addr().String())
+		cmd := exampletest.Command(t, "client", c.clientMode, server.Listener.Addr().String(), "unused")
 		_, err := cmd.StdinPipe() // a child runs while its input is open
 		require.NoError(t, err)
 		out, err := cmd.CombinedOutput()

@@ -36,8 +36,9 @@ func modeOf(c net.Conn) (mode, fallback string) {
 
 type modeKey struct{}
 
-// server prints its address, and serves slices of the content. Each response
-// names the mode of the server's end of the connection.
+type addresses struct{ HTTP, GRPC string }
+
+// server prints its addresses, and serves until that fails.
 func server(mode string) error {
 	listen := smc.Listen
 	if mode == smc.ModeTCP.String() {
@@ -47,10 +48,22 @@ func server(mode string) error {
 	if err != nil {
 		return err
 	}
-	if err := json.NewEncoder(os.Stdout).Encode(l.Addr().String()); err != nil {
+	forGRPC, err := listen("tcp", "127.0.0.1:0")
+	if err != nil {
 		return err
 	}
+	if err := json.NewEncoder(os.Stdout).Encode(addresses{l.Addr().String(), forGRPC.Addr().String()}); err != nil {
+		return err
+	}
+	failed := make(chan error, 2)
+	go func() { failed <- serveHTTP(l) }()
+	go func() { failed <- serveGRPC(forGRPC) }()
+	return <-failed
+}
 
+// serveHTTP serves slices of the content. Each response names the mode of the
+// server's end of the connection.
+func serveHTTP(l net.Listener) error {
 	data, mux := content(), http.NewServeMux()
 	mux.HandleFunc("GET /{offset}/{size}", func(w http.ResponseWriter, r *http.Request) {
 		offset, err1 := strconv.Atoi(r.PathValue("offset"))
