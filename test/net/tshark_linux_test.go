@@ -61,7 +61,7 @@ func TestTsharkDecodesOurTraffic(t *testing.T) {
 	require.NoError(t, err)
 	for _, want := range []string{
 		"tcp:smc.*Rv2-Proposal", "tcp:smc.*Rv2-Accept", "tcp:smc.*Rv2-Confirm",
-		"udp:infiniband.*RC RDMA Write First", "RC RDMA Write Last", "RC Acknowledge", "infiniband:smc.*RC Send Only.*CDC Message",
+		"udp:infiniband.*RC RDMA Write Only", "RC Acknowledge", "infiniband:smc.*RC Send Only.*CDC Message",
 	} {
 		assert.Regexp(t, want, string(out))
 	}
