@@ -16,6 +16,9 @@ func Library(dir string) (string, error) {
 	if dir != "" {
 		return buildIn(dir, false)
 	}
+	if path, ok := shipped(); ok {
+		return path, nil
+	}
 	var errs []error
 	for _, dir := range cacheDirs() {
 		path, err := buildIn(dir, true)
@@ -25,6 +28,17 @@ func Library(dir string) (string, error) {
 		errs = append(errs, err)
 	}
 	return "", fmt.Errorf("%w; set SMCRUN_CACHE to another directory", errs[0])
+}
+
+// shipped finds the library that a release has in lib/smcnet, beside our bin.
+func shipped() (string, bool) {
+	self, err := os.Executable()
+	if err != nil {
+		return "", false
+	}
+	path := filepath.Join(self, "../../lib/smcnet", ShippedName())
+	_, err = os.Stat(path)
+	return path, err == nil && prepare(filepath.Dir(path), false) == nil
 }
 
 // Root's programs often change user, and must still be able to load the library.

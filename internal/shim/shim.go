@@ -88,16 +88,23 @@ func firstError(output []byte) string {
 	return string(lines[max(i, 0)])
 }
 
-// FileName returns the library's name, which changes with its sources and with
-// the C library that it is built against.
-func FileName() string {
+// ShippedName returns the library's name in a release, which changes with its sources.
+func ShippedName() string {
 	h := sha256.New()
-	fmt.Fprintln(h, runtime.GOARCH, flags)
+	fmt.Fprintln(h, flags)
 	names, _ := fs.Glob(sources, "c/*")
 	for _, name := range names {
 		text, _ := sources.ReadFile(name)
 		fmt.Fprintf(h, "%s %d\n%s", name, len(text), text)
 	}
+	return fmt.Sprintf("smcrun-%x.so", h.Sum(nil)[:8])
+}
+
+// FileName returns the library's name in a cache, which also changes with the C
+// library that it is built against.
+func FileName() string {
+	h := sha256.New()
+	fmt.Fprintln(h, runtime.GOARCH, ShippedName())
 	for _, pattern := range []string{"/lib*/libc.so.6", "/lib/*-linux-*/libc.so.6", "/lib/ld-musl-*"} {
 		paths, _ := filepath.Glob(pattern)
 		for _, path := range paths {
