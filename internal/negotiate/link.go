@@ -1,6 +1,7 @@
 package negotiate
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -28,22 +29,25 @@ func (x *exchange) awaitLink(ctx context.Context, r roceReservation) (over *Resu
 	defer cancel()
 	x.patient = false
 	x.setDeadline(time.Time{}, false)
-	before := x.received
-	var m clc.Message
+	// Only one byte is awaited, so that no message is interrupted halfway.
+	var first [1]byte
 	read := make(chan struct{})
 	go func() {
 		defer close(read)
 		defer cancel()
-		m, err = clc.Read(x)
+		_, err = io.ReadFull(x, first[:])
 	}()
 	failure = r.Confirm(ctx)
 	x.setDeadline(longAgo, false)
 	<-read
 	x.extend()
 
-	if x.received == before {
+	var m clc.Message
+	if err == nil {
+		m, err = clc.Read(io.MultiReader(bytes.NewReader(first[:]), x))
+	} else {
 		// A peer that has its link may already have written and closed.
-		closed := err == io.EOF || errors.Is(err, syscall.ECONNRESET) //nolint:errorlint // clc.Read returns it bare
+		closed := err == io.EOF || errors.Is(err, syscall.ECONNRESET) //nolint:errorlint // io.ReadFull returns it bare
 		if errors.Is(err, os.ErrDeadlineExceeded) || closed && failure == nil {
 			return nil, failure, nil
 		}

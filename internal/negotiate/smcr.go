@@ -124,7 +124,12 @@ func (v SMCR) offer(ctx context.Context, id *Identity, p *clc.Proposal) (*clc.Ac
 	if a.Contact.Direct, err = v.reach(d, gid); err != nil {
 		return nil, nil, err
 	}
-	c, err := v.Groups.Offer(ctx, d.RDMA, v.peer(p.PeerID, gid, a), v.Sizes)
+	return v.reserve(ctx, d.RDMA, p.PeerID, gid, a)
+}
+
+// reserve is the rest of offer, once the device is known.
+func (v SMCR) reserve(ctx context.Context, d rdma.Device, client clc.PeerID, gid rdma.GID, a *clc.Accept) (*clc.Accept, reservation, error) {
+	c, err := v.Groups.Offer(ctx, d, v.peer(client, gid, a), v.Sizes)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -139,8 +144,13 @@ func (v SMCR) join(ctx context.Context, a *clc.Accept, confirm *clc.Confirm) (re
 			return nil, err
 		}
 	}
+	return v.enter(ctx, d.RDMA, a, confirm)
+}
+
+// enter is the rest of join.
+func (v SMCR) enter(ctx context.Context, d rdma.Device, a *clc.Accept, confirm *clc.Confirm) (reservation, error) {
 	theirs := linkgroup.RoCEBuffer{RMB: a.R, Size: a.Size.Bytes()}
-	c, err := v.Groups.Join(ctx, d.RDMA, v.peer(a.R.PeerID, a.R.GID, a), theirs, a.FirstContact, v.Sizes)
+	c, err := v.Groups.Join(ctx, d, v.peer(a.R.PeerID, a.R.GID, a), theirs, a.FirstContact, v.Sizes)
 	if err != nil {
 		return nil, err
 	}
