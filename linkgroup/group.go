@@ -41,5 +41,32 @@ func (e *DeclineError) Error() string {
 
 func (e *DeclineError) Unwrap() error { return e.Err }
 
+// Limits on the link groups of one mode, since an empty one costs no ring.
+const (
+	maxGroups     = 4096
+	maxGroupsEach = 1024 // with one user, or one RoCE address
+)
+
+// admitGroup says why there can be no more groups with a peer, whose own are
+// those that match.
+func admitGroup[G comparable](groups map[G]struct{}, peer string, matches func(G) bool) error {
+	if len(groups) >= maxGroups {
+		return fmt.Errorf("this end already has %d link groups", maxGroups)
+	}
+	if len(groups) < maxGroupsEach {
+		return nil
+	}
+	n := 0
+	for g := range groups {
+		if matches(g) {
+			n++
+		}
+	}
+	if n >= maxGroupsEach {
+		return fmt.Errorf("there are already %d link groups with %s", maxGroupsEach, peer)
+	}
+	return nil
+}
+
 // A table holds the connections of a link group by their alert tokens.
 type table[C path] = rbtree.Tree[cdc.AlertToken, C]

@@ -3,6 +3,7 @@ package linkgroup
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
@@ -152,6 +153,10 @@ func (m *ISM) enter(key ismKey, create bool) (*ismGroup, error) {
 	case !create:
 		return nil, &DeclineError{clc.DiagSyncErr, errors.New("the server reuses a link group that is unknown here")}
 	default:
+		uid := key.remote.UID
+		if err := admitGroup(m.unfreed, fmt.Sprint("user ", uid), func(g *ismGroup) bool { return g.key.remote.UID == uid }); err != nil {
+			return nil, &DeclineError{clc.DiagMaxDMB, err}
+		}
 		m.lastID++
 		g = newISMGroup(m, key, m.lastID)
 		m.groups[key], m.unfreed[g] = g, struct{}{}

@@ -257,6 +257,9 @@ func (m *RoCE) newGroup(dev *roceDevice, role Role, peer RoCEPeer) (*roceGroup, 
 	if !dev.up.Load() {
 		return nil, &DeclineError{clc.DiagNoSMCRDev, fmt.Errorf("the port of %s is down", dev.port.Device)}
 	}
+	if err := admitGroup(m.unfreed, peer.GID.Addr().String(), func(g *roceGroup) bool { return g.peer.GID == peer.GID }); err != nil {
+		return nil, &DeclineError{clc.DiagErrRToken, err}
+	}
 	m.lastID += 256 // as in Linux, which adds the link number to make a link's ID
 	g, err := newRoCEGroup(m, dev, m.lastID, role, peer)
 	if err != nil {
