@@ -53,7 +53,10 @@ func InGuest() bool { return os.Getenv("LAB_GUEST") != "" }
 // included. The test fails unless the command succeeds.
 func (g Guest) Run(tb testing.TB, command string) string {
 	tb.Helper()
-	return g.Start(tb, command).Wait(tb)
+	j := g.Start(tb, command)
+	out := j.Wait(tb)
+	j.trivial = true
+	return out
 }
 
 // Do calls body in the guest, by running t again there. What the test does
@@ -73,6 +76,7 @@ type Job struct {
 	guest   Guest
 	command string
 	dir     string // holds the files "output" and "pid"
+	trivial bool   // it is not worth logging if the test fails
 
 	done chan struct{}
 	err  error // set before done is closed
@@ -89,7 +93,7 @@ func (g Guest) Start(tb testing.TB, command string) *Job {
 	tb.Cleanup(func() {
 		j.Signal(tb, syscall.SIGKILL)
 		<-j.done
-		if tb.Failed() {
+		if tb.Failed() && !j.trivial {
 			tb.Logf("guest %d: %s\n%s", g, command, j.Output())
 		}
 	})

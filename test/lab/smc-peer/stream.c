@@ -56,6 +56,17 @@ bool is_role(const char *name)
 	return strcmp(opt.role, name) == 0;
 }
 
+/* After a reset, recv returns 0 and shutdown says ENOTCONN. Only the socket knows why. */
+static void check_reset(int fd, const char *what)
+{
+	int error;
+
+	if (getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){ sizeof(error) }) == 0 && error) {
+		errno = error;
+		die(what);
+	}
+}
+
 /* converse plays the chosen role on one connection and returns an exit code. */
 int converse(int fd, int index, struct mode mode)
 {
@@ -81,8 +92,10 @@ int converse(int fd, int index, struct mode mode)
 					  left < (uint64_t)opt.chunk ? left : (uint64_t)opt.chunk,
 					  MSG_DONTWAIT | (opt.urgent ? MSG_OOB : 0));
 			writing = tx.count < opt.bytes;
-			if (!writing && is_role("check") && shutdown(fd, SHUT_WR) < 0)
+			if (!writing && is_role("check") && shutdown(fd, SHUT_WR) < 0) {
+				check_reset(fd, "shutdown");
 				die("shutdown");
+			}
 		}
 		if (reading && p.revents & (POLLIN | POLLERR | POLLHUP)) {
 			ssize_t n = recv(fd, buf, opt.chunk, MSG_DONTWAIT);
@@ -92,9 +105,8 @@ int converse(int fd, int index, struct mode mode)
 			if (n < 0)
 				die("recv");
 			reading = n > 0;
-			/* After an abort, recv returns 0 as it does for an orderly end. */
-			if (!reading && getsockopt(fd, SOL_SOCKET, SO_ERROR, &errno, &(socklen_t){ sizeof(int) }) == 0 && errno)
-				die("recv");
+			if (!reading)
+				check_reset(fd, "recv");
 			if (is_role("echo"))
 				for (ssize_t done = 0; done < n;)
 					done += send_some(fd, &tx, buf + done, n - done, 0);
