@@ -32,10 +32,11 @@ type Listener struct {
 	failures chan error     // of the TCP listener
 
 	mu         sync.Mutex
-	deadline   time.Time     // guarded by mu
-	changed    chan struct{} // guarded by mu; closed when the deadline changes
-	handshakes int           // guarded by mu
-	stalled    bool          // guarded by mu; we are not taking connections from the kernel
+	deadline   time.Time          // guarded by mu
+	changed    chan struct{}      // guarded by mu; closed when the deadline changes
+	handshakes int                // guarded by mu
+	compulsory map[netip.Addr]int // guarded by mu; handshakes by the TCP option
+	stalled    bool               // guarded by mu; we are not taking connections from the kernel
 }
 
 func (s *Stack) newListener(network string, tcp *net.TCPListener, inherited bool) *Listener {
@@ -43,7 +44,7 @@ func (s *Stack) newListener(network string, tcp *net.TCPListener, inherited bool
 	l := &Listener{
 		stack: s, network: network, tcp: tcp,
 		slots: make(chan struct{}, n), ready: make(chan *endpoint, n), failures: make(chan error),
-		changed: make(chan struct{}),
+		changed: make(chan struct{}), compulsory: map[netip.Addr]int{},
 	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	if l.reason = s.unavailable(); l.reason == nil {

@@ -3,6 +3,7 @@ package smc
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math"
 	"net"
 	"sync/atomic"
@@ -14,6 +15,9 @@ import (
 
 const (
 	maxHandshakes = 1024 // at once on one listener; further connections are TCP
+	// The TCP option leaves no way to TCP but a handshake. So that one host cannot
+	// fill the backlog with silent ones, its further connections are reset.
+	maxCompulsory = 1024
 	acceptRetry   = 10 * time.Millisecond
 	orderLimit    = 100 * time.Millisecond
 )
@@ -51,6 +55,9 @@ func (l *Listener) run() {
 		}
 		e := &endpoint{stack: l.stack, network: l.network, tcp: tcp, role: linkgroup.Server}
 		compulsory, err := l.stack.optionAgreed(tcp)
+		if compulsory {
+			err = l.countCompulsory(tcp, 1)
+		}
 		if err != nil {
 			l.drop(e, err)
 			continue
@@ -83,6 +90,9 @@ func (l *Listener) run() {
 		l.stack.users.Go(func() {
 			defer close(this.done)
 			defer l.update(func() { l.handshakes-- })
+			if compulsory {
+				defer l.countCompulsory(tcp, -1) //nolint:errcheck // only adding fails
+			}
 			if negotiate {
 				if err := l.negotiate(e, candidate, compulsory, this); err != nil {
 					l.drop(e, err)
@@ -98,6 +108,20 @@ func (l *Listener) run() {
 			l.deliver(e)
 		})
 	}
+}
+
+// countCompulsory changes the number of such handshakes with tcp's host by n.
+func (l *Listener) countCompulsory(tcp *net.TCPConn, n int) error {
+	host := hostOf(tcp.RemoteAddr())
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.compulsory[host]+n > maxCompulsory {
+		return fmt.Errorf("%v already has %d handshakes under way", host, maxCompulsory)
+	}
+	if l.compulsory[host] += n; l.compulsory[host] == 0 {
+		delete(l.compulsory, host)
+	}
+	return nil
 }
 
 func (l *Listener) takeSlot() bool {
