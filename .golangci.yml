@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [netns, interop, soak, apps]
+  build-tags: [netns, interop, soak, apps, dist]
 linters:
   default: standard
   enable: [copyloopvar, errorlint, misspell, nolintlint, unconvert, usestdlibvars]

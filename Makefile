@@ -1,7 +1,7 @@
 # RDMA cards need libibverbs, which is used if its headers are installed.
 TAGS := $(if $(wildcard /usr/include/infiniband/verbs.h),ibverbs)
 
-.PHONY: build demo bench test test-net test-interop lint cross clean
+.PHONY: build demo bench test test-net test-interop test-emulated test-dist lint cross dist clean
 
 build:
 	go build -tags '$(TAGS)' -o bin/ ./cmd/...
@@ -27,6 +27,16 @@ test-interop:
 	test/lab/kernel-lab --prepare --patched
 	go test -tags 'interop $(TAGS)' -p 1 $(call tagged,interop)
 
+# The codecs and rings, on another memory model and in the other byte order.
+test-emulated:
+	for target in arm64/aarch64 s390x/s390x; do \
+		CGO_ENABLED=0 GOARCH=$${target%/*} go test -exec qemu-$${target#*/} \
+			./cdc ./clc ./llc ./rmb ./ism ./internal/roce ./internal/promote/layout ./rdma/mad || exit; \
+	done
+
+test-dist:
+	go test -count 1 -tags dist ./test/dist
+
 lint: cross
 	go vet -tags '$(TAGS)' ./...
 	golangci-lint run --build-tags '$(TAGS)'
@@ -36,6 +46,10 @@ cross:
 	for target in darwin/arm64 windows/amd64 linux/arm64 linux/s390x; do \
 		CGO_ENABLED=0 GOOS=$${target%/*} GOARCH=$${target#*/} go build ./... || exit; \
 	done
+
+dist:
+	rm -rf dist
+	packaging/dist dist $(ARCH)
 
 clean:
 	rm -rf bin dist
