@@ -229,12 +229,22 @@ func offersOf(prog *ebpf.Program) (*ebpf.Map, error) {
 }
 
 // explain names the missing privilege. The library's own text for EPERM blames
-// the limit on locked memory, which these kernels no longer apply.
+// the limit on locked memory, which these kernels no longer apply. Where bpf(2)
+// is closed to plain users, its probes for features fail first and blame the kernel.
 func explain(doing, needs string, err error) error {
-	if errors.Is(err, unix.EPERM) {
+	if errors.Is(err, unix.EPERM) || errors.Is(err, ebpf.ErrNotSupported) && bpfForbidden() {
 		return fmt.Errorf("%s needs %s: %w", doing, needs, unix.EPERM)
 	}
 	return fmt.Errorf("%s: %w", doing, err)
+}
+
+// bpfForbidden tries the plainest map there is.
+func bpfForbidden() bool {
+	m, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.Hash, KeySize: 4, ValueSize: 4, MaxEntries: 1})
+	if err == nil {
+		m.Close()
+	}
+	return errors.Is(err, unix.EPERM)
 }
 
 func attachError(cgroup string, err error) error {
