@@ -8,6 +8,7 @@ import (
 
 	"github.com/smcnet/smcnet/ism"
 	"github.com/smcnet/smcnet/pnet"
+	"github.com/smcnet/smcnet/rdma"
 	"github.com/smcnet/smcnet/smc"
 	"github.com/smcnet/smcnet/status"
 )
@@ -57,6 +58,9 @@ func describeEnd(stack *smc.Stack, config smc.Config, local, remote netip.Addr) 
 }
 
 func (e *end) offers(mode string) bool { return slices.Contains(e.Settings.Modes, mode) }
+
+// tooNarrow reports whether the interface is known to carry no RoCE packet. e may be nil.
+func (e *end) tooNarrow() bool { return e != nil && e.Interface != "" && !rdma.MTUFor(e.MTU).Valid() }
 
 func (e *end) way() string {
 	switch {

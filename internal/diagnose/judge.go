@@ -96,6 +96,8 @@ func (c *Check) judgeFallback() {
 		r.fail("modes", NoModes, "no mode in common; the server has "+cmp.Or(strings.Join(c.server.Settings.Modes, " and "), "none"), Fix{"for both programs", "unset SMC_MODES"})
 	case code == clc.DiagNoUEID:
 		c.judgeEIDs()
+	case code == clc.DiagTimeoutCL && (c.own.tooNarrow() || c.server.tooNarrow()):
+		c.judgeSMCR() // the link was tried from another interface of the PNET
 	case code == clc.DiagTimeoutCL:
 		r.fail("RDMA link", BlockedUDP, "both ends agreed on SMC-R, but no packet got through on UDP ports "+rocePorts, append(firewallFixes[:1:1], c.pingFixes()...)...)
 	case c.own.Own && r.Client.Reason == discovery.ErrNoListener.Error():
@@ -124,7 +126,7 @@ func (c *Check) undiscovered() bool {
 func (c *Check) judgeEIDs() {
 	own := c.own.Settings.UEIDs
 	detail := "no EID in common: this end has " + strings.Join(own, ", ")
-	fixes := []Fix{{"start the server with", "export SMC_UEID=" + own[0]}, {"or " + there + ", while it runs", "smcctl ueid add " + own[0]}}
+	fixes := []Fix{{"start the server with", "export SMC_UEID=" + own[0]}, {"or " + there + ", while it runs", "smcctl ueid add " + own[0] + " --pid PID"}}
 	if c.server != nil && len(c.server.Settings.UEIDs) > 0 {
 		detail += ", and the server " + strings.Join(c.server.Settings.UEIDs, ", ")
 		if eid, err := clc.ParseEID(c.server.Settings.UEIDs[0]); err == nil {
@@ -183,7 +185,7 @@ func (c *Check) judgePort(e *end, where string) bool {
 	case e.PNETID == "":
 		c.report.fail(name, NoPNETID, fmt.Sprintf("%s %s has no PNET-ID", e.Interface, where),
 			Fix{where, "sudo smcctl pnet add NET1 -I " + in}, Fix{"or for one program, without privilege", "export SMC_PNET=" + in + "=NET1"})
-	case !rdma.MTUFor(e.MTU).Valid():
+	case e.tooNarrow():
 		c.report.fail(name, SmallMTU, fmt.Sprintf("%s %s has MTU %d, which no RoCE packet fits", e.Interface, where, e.MTU),
 			Fix{where, fmt.Sprintf("sudo ip link set %s mtu %d", in, usualMTU)})
 	case !e.HasPort:

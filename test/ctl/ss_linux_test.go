@@ -1,0 +1,163 @@
+package ctl
+
+import (
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/smcnet/smcnet/status"
+	"github.com/smcnet/smcnet/test/internal/data"
+	"github.com/smcnet/smcnet/test/internal/peer"
+)
+
+func TestConnectionsInEachMode(t *testing.T) {
+	t.Parallel()
+	for mode := range settings {
+		t.Run(mode, func(t *testing.T) {
+			p := pairIn(t, mode)
+			a, b := p.connect(mode)
+			move(t, a, b, 1000)
+			move(t, b, a, 70)
+
+			list := about(t, p.client).sockets()
+			require.Len(t, list, 1)
+			c, s := list[0], about(t, p.server).sockets()[0]
+			assert.Equal(t, []string{mode, "ACTIVE", "client", p.address, "exe"}, []string{c.Mode, c.State, c.Role, c.Remote.String(), c.Process})
+			assert.Equal(t, []int{p.client.PID(), os.Geteuid()}, []int{c.PID, c.UID})
+			assert.Equal(t, []netip.AddrPort{c.Remote, c.Local}, []netip.AddrPort{s.Local, s.Remote})
+			assert.Equal(t, []uint64{1000, 70, 70, 1000}, []uint64{c.Sent, c.Received, s.Sent, s.Received})
+			assert.Contains(t, descriptors(p.client), fmt.Sprintf("socket:[%d]", c.Inode))
+			assert.Equal(t, []string{strconv.Itoa(c.PID), "exe", "ACTIVE", c.Local.String(), p.address, mode, "1000", "70"},
+				fields(about(t, p.client).run("smcctl ss"))[1][:8])
+			if mode != status.TCP {
+				assert.Equal(t, []status.Cursor{{Offset: 1000}, {Offset: 70}}, []status.Cursor{c.Stream.Tx.Producer, c.Stream.Tx.Consumer})
+				assert.Equal(t, c.Stream.Tx.Producer, s.Stream.Rx.Producer)
+				assert.Equal(t, c.Stream.GID, s.Stream.PeerGID)
+				assert.Equal(t, a.ReadBuffer, c.Stream.ReadBuffer)
+			}
+
+			require.NoError(t, a.Close().Err())
+			assert.Empty(t, about(t, p.client).sockets(), "a closed connection leaves no row")
+		})
+	}
+}
+
+func descriptors(p *peer.Process) (targets []string) {
+	links, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", p.PID()))
+	for _, link := range links {
+		target, _ := os.Readlink(link)
+		targets = append(targets, target)
+	}
+	return targets
+}
+
+func TestAFallbackHasItsCodeAndReason(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, []string{"SMC_UEID=ONE"}, []string{"SMC_UEID=TWO"})
+	p.connect(status.TCP)
+	client, server := about(t, p.client), about(t, p.server)
+	assert.Contains(t, client.run("smcctl ss"), "0x03030008 the peer declined: no EID in common")
+	assert.Equal(t, []string{"TCP", "0x05000000/0x03030008"}, fields(client.run("smcss"))[1][6:])
+	assert.Equal(t, []string{"TCP", "0x03030008"}, fields(server.run("smcss -d"))[1][6:])
+
+	p.connect(status.TCP)
+	assert.Regexp(t, `2  server  0x03030008 NOUEID  no EID in common`, server.run("smcctl stats fallbacks"))
+	assert.Regexp(t, `TCP fallback +4 \(client 2, server 2\)\n +Server\n +NOUEID +2\n +Client\n +PEERDECL +2\n`, p.both().run("smcd -d stats"))
+}
+
+func TestSmcss(t *testing.T) {
+	t.Parallel()
+	const (
+		always = "State UID Inode Local Address Peer Address Intf Mode"
+		debug  = " Shutd Token Sndbuf Rcvbuf Peerbuf rxprod-Cursor rxcons-Cursor rxFlags txprod-Cursor txcons-Cursor txFlags txprep-Cursor txsent-Cursor txfin-Cursor"
+		start  = `ACTIVE \d{5,} \d{7,} 127.0.0.1:\d+ 127.0.0.1:\d+ 0000 `
+		gid    = "0000:0000:0000:0000:0000:ffff:7f00:0001"
+	)
+	d, r := pairIn(t, status.SMCD), pairIn(t, status.SMCR)
+	d.connect(status.SMCD)
+	a, b := r.connect(status.SMCR)
+	move(t, b, a, 0x123)
+	o := about(t, d.server, r.server)
+	for flags, want := range map[string][]string{
+		"":       {always, start + "SMCD", start + "SMCR"},
+		"-l":     {always, `LISTEN \d+ \d+ ` + d.address, `LISTEN \d+ \d+ ` + r.address},
+		"--all":  {always, "LISTEN .*", start + "SMCD", "LISTEN .*", start + "SMCR"},
+		"-R":     {always + " Role IB-device Port Linkid GID Peer-GID", start + "SMCR SERV soft-lo 01 01 " + gid + " " + gid},
+		"--smcd": {always + " GID Token Peer-GID Peer-Token Linkid", start + "SMCD( [0-9a-f]{16}){4} 00000001"},
+		"-dW": {always + debug, start + "SMCD <-> .*",
+			start + `SMCR <-> 00000001 00040000 00040000 00040000 0000:00000000 \S+ 00:00 0000:00000123 0000:00000000 00:00 0000:00000123 0000:00000123 \S+`},
+	} {
+		got := fields(o.run("smcss " + flags))
+		require.Len(t, got, len(want), flags)
+		for _, line := range want { // process IDs, which order the rows, can wrap
+			assert.Regexp(t, "(?m)^"+line+"$", joined(got), flags)
+		}
+	}
+
+	require.NoError(t, b.CloseWrite().Err())
+	require.NoError(t, a.Receive(data.All).Err())
+	assert.Regexp(t, "PEERCLOSEWAIT1 .* <-W ", about(t, r.server).run("smcss -d"))
+	assert.Regexp(t, "APPCLOSEWAIT1 .* R-> ", about(t, r.client).run("smcss -d"))
+}
+
+func joined(rows [][]string) (text string) {
+	for _, row := range rows {
+		text += strings.Join(row, " ") + "\n"
+	}
+	return text
+}
+
+func TestAStoppedOrDeadProcessLeavesNoRow(t *testing.T) {
+	t.Parallel()
+	p := pairIn(t, status.SMCD)
+	p.connect(status.SMCD)
+	p.server.Stop()
+	// With this timeout, a verb that waited for it would be killed first.
+	for _, verb := range []string{"ss --json", "stats", "info", "device", "linkgroup", "link", "ueid add LATE", "top -n 1 -i 0.1", "metrics --once"} {
+		j := p.both().start("smcctl --timeout 1h " + verb)
+		j.finish(exitIncomplete)
+		assert.Contains(t, j.stderr.String(), fmt.Sprintf("process %d (exe): it is stopped", p.server.PID()))
+	}
+	list := decode[[]socket](t, p.both().start("smcctl ss --json").finish(exitIncomplete))
+	require.Len(t, list, 1)
+	assert.Equal(t, p.client.PID(), list[0].PID)
+	assert.Len(t, fields(p.both().run("smcss")), 2, "smcss has no status for this")
+
+	p.server.Continue()
+	assert.Len(t, p.both().sockets(), 2)
+	assert.Equal(t, "SMCNET\n", about(t, p.server).run("smcd ueid"), "a change that failed is not made later")
+
+	p.server.Kill()
+	assert.Contains(t, about(t, p.server).fail(exitFailure, "smcctl ss"), "there is no process")
+}
+
+func TestABlockedWriterDoesNotBlockTheListing(t *testing.T) {
+	t.Parallel()
+	for _, mode := range []string{status.SMCD, status.SMCR} {
+		p := pairIn(t, mode, "SMC_RCVBUF=16k", "SMC_SNDBUF=16k")
+		a, b := p.connect(mode)
+		go a.Send(data.All)
+		eventually(t, "the ring is full", func() bool { return about(t, p.server).sockets()[0].Stream.Unread == b.ReadBuffer })
+		eventually(t, "the writer waits", func() bool { return countersOf(about(t, p.client).stats(""), mode).Buffers.PeerFull == 1 })
+		c := about(t, p.client).sockets()[0]
+		assert.Equal(t, b.ReadBuffer, c.Stream.PeerUnread)
+		assert.EqualValues(t, b.ReadBuffer, c.Sent)
+
+		require.NoError(t, b.Receive(1).Err())
+		assert.EqualValues(t, 1, countersOf(about(t, p.server).stats(""), mode).Buffers.Rx.Full)
+	}
+}
+
+func TestAProcessCanStayOutOfSight(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, nil, []string{"SMC_CONTROL=0"})
+	p.connect(status.SMCD)
+	assert.Contains(t, about(t, p.server).fail(exitFailure, "smcctl ss"), "SMC_CONTROL=0")
+}
