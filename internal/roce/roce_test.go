@@ -144,6 +144,7 @@ func FuzzParse(f *testing.F) {
 	f.Fuzz(func(t *testing.T, b []byte) {
 		var icrc ICRC
 		icrc.Check(over4, b)
+		ParseDatagramQuote(b)
 		op, dest, psn, quoted := ParseQuote(b)
 		var p, again Packet
 		if p.Parse(b) != nil {
