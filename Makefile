@@ -28,9 +28,10 @@ test-interop:
 	go test -tags 'interop $(TAGS)' -p 1 $(call tagged,interop)
 
 # The codecs and rings, on another memory model and in the other byte order.
+# QEMU ignores MADV_REMOVE.
 test-emulated:
 	for target in arm64/aarch64 s390x/s390x; do \
-		CGO_ENABLED=0 GOARCH=$${target%/*} go test -exec qemu-$${target#*/} \
+		CGO_ENABLED=0 GOARCH=$${target%/*} go test -exec qemu-$${target#*/} -skip GivesPagesBack \
 			./cdc ./clc ./llc ./rmb ./ism ./internal/roce ./internal/promote/layout ./rdma/mad || exit; \
 	done
 

@@ -117,11 +117,16 @@ func TestMoveDataAndSignals(t *testing.T) {
 			element.SetNote(77)
 			producer, note := out.Progress()
 			require.Equal(t, []cdc.Word{2, 77}, []cdc.Word{producer, note})
-
-			out.Trim()
-			require.Equal(t, make([]byte, 5), element.Data[len(element.Data)-5:])
 		})
 	}
+}
+
+func TestTrimGivesPagesBack(t *testing.T) {
+	a, b := pair(t)
+	element, out := b.dmb.Element(2), attach(t, a, b.dmb, 2)
+	require.NoError(t, out.MoveData(false, size-5, []byte("hello")))
+	out.Trim()
+	require.Equal(t, make([]byte, 5), element.Data[len(element.Data)-5:])
 }
 
 func TestSignalThatFindsTheChannelFull(t *testing.T) {
