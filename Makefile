@@ -1,7 +1,7 @@
 # RDMA cards need libibverbs, which is used if its headers are installed.
 TAGS := $(if $(wildcard /usr/include/infiniband/verbs.h),ibverbs)
 
-.PHONY: build demo bench test test-net test-interop test-emulated test-dist lint cross dist clean
+.PHONY: build demo bench test test-net test-interop test-soak soak test-emulated test-dist lint cross dist clean
 
 build:
 	go build -tags '$(TAGS)' -o bin/ ./cmd/...
@@ -37,6 +37,12 @@ test-emulated:
 
 test-dist:
 	go test -count 1 -tags dist ./test/dist
+
+test-soak:
+	go test -tags soak -count 1 ./test/soak
+
+soak:
+	go test -tags soak -count 1 -timeout 0 -v ./test/soak -duration 20m -connections 100000
 
 lint: cross
 	go vet -tags '$(TAGS)' ./...

@@ -27,7 +27,7 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	peer.Main(new(Worker))
+	peer.Main(new(Worker), new(Crowd))
 	os.Exit(m.Run())
 }
 
@@ -76,6 +76,9 @@ func TestSoak(t *testing.T) {
 			t.Logf("%v: %v; %s holds %+v", time.Since(began).Round(time.Second), counts, cast[0].Name, s.usage(0))
 		}
 	}
+	for _, h := range s.hosts {
+		h.Drop("")
+	}
 	s.all("End")
 	s.all("Unlisten")
 
@@ -103,7 +106,10 @@ func (s *soak) call(i int, method string, args, reply any) {
 func (s *soak) all(method string) {
 	s.Helper()
 	for i := range cast {
-		s.call(i, method, true, nil)
+		began := time.Now()
+		if s.call(i, method, true, nil); time.Since(began) > time.Second {
+			s.Logf("%s of %s took %v", method, cast[i].Name, time.Since(began).Round(time.Second))
+		}
 	}
 }
 

@@ -153,7 +153,7 @@ func (w *Worker) Begin(bool, *bool) error {
 	}
 	var left atomic.Int64
 	left.Store(int64(w.job.Short))
-	for range min(w.job.Short, 4) {
+	for range min(w.job.Short, 16) {
 		w.clients.Go(func() {
 			for n := left.Add(-1); n >= 0; n = left.Add(-1) {
 				for target := int(n); !w.session(target%len(w.job.Targets), header{Seed: int32(n), Up: 64, Down: 64, Via: -1}); {
@@ -166,15 +166,25 @@ func (w *Worker) Begin(bool, *bool) error {
 	return nil
 }
 
+// A slow session is logged. Most are TCP backing off after a link has failed.
+const slowSession = 4 * time.Second
+
 // session reports whether it was completed.
 func (w *Worker) session(i int, h header) bool {
 	targets := w.job.Targets
 	h.Mortal = targets[w.job.Self].Mortal || targets[i].Mortal || h.Via >= 0 && targets[h.Via].Mortal
+	began := time.Now()
 	c := w.dial(i)
 	if c == nil {
 		return false
 	}
-	mode := c.Info().Mode
+	mode, dialled := c.Info().Mode, time.Since(began)
+	defer func() {
+		if took := time.Since(began); took > slowSession {
+			log.Printf("%s: %+v with %s over %v took %v, of which %v to dial %s", targets[w.job.Self].Name, h, targets[i].Name,
+				mode, took.Round(time.Millisecond), dialled.Round(time.Millisecond), c.Info().Fallback)
+		}
+	}()
 	switch err := h.ask(c); {
 	case err != nil && !h.excused(mode, err):
 		w.fatal("asking %s for %+v over %v: %v", targets[i].Name, h, mode, err)
