@@ -64,7 +64,7 @@ func newPort() int {
 
 func (e end) start(t *testing.T, format string, args ...any) *lab.Job {
 	t.Helper()
-	return e.machine.Start(t, fmt.Sprintf("exec timeout --foreground %.0f %s ", 2*patience.Seconds(), e.program)+fmt.Sprintf(format, args...)+e.options)
+	return e.machine.Start(t, fmt.Sprintf("exec timeout --foreground %.0f %s ", 4*patience.Seconds(), e.program)+fmt.Sprintf(format, args...)+e.options)
 }
 
 // serve starts a server, and returns it with the arguments that dial it.

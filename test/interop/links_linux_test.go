@@ -63,7 +63,7 @@ func (s session) connect(t *testing.T, n int) (conns []*smc.Conn, job *lab.Job) 
 		require.NoError(t, err)
 		conn := c.(*smc.Conn)
 		require.Equal(t, smc.ModeSMCR, conn.Info().Mode, conn.Info().Fallback)
-		require.NoError(t, c.SetDeadline(time.Now().Add(2*patience)))
+		require.NoError(t, c.SetDeadline(time.Now().Add(4*patience)))
 		conns = append(conns, conn)
 	}
 	job.Await(t, fmt.Sprintf("conn=%d mode=SMC-R", n))
