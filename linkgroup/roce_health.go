@@ -191,7 +191,8 @@ func (g *roceGroup) tick(elapsed time.Duration) (busy bool) {
 	config, timeout := &g.owner.config, g.owner.testLinkTimeout()
 	g.mu.Lock()
 	defer g.unlock()
-	links := slices.DeleteFunc(slices.Clone(g.links), func(l *link) bool { return l.state != LinkActive })
+	var buf [3]*link
+	links := slices.DeleteFunc(append(buf[:0], g.links...), func(l *link) bool { return l.state != LinkActive })
 	answers := slices.ContainsFunc(links, func(l *link) bool { return l.health.answered != l.health.before.answered })
 	suspect := false
 	for _, l := range links {
