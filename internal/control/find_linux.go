@@ -72,17 +72,32 @@ func stacksBeside(proc string) (found []Process, err error) {
 	} else {
 		proc = ownProc
 	}
-	table, err := os.ReadFile(proc + "/net/unix")
-	// The name is also that of every accepted socket.
-	seen := map[name]bool{}
-	for line := range strings.Lines(string(table)) {
-		_, path, _ := strings.Cut(line, " @smcnet-control-")
-		if n, ok := parseName("@smcnet-control-" + strings.TrimSuffix(path, "\n")); ok && !seen[n] {
-			seen[n], p.socket, p.Stack = true, n, n.stack
-			found = append(found, p)
-		}
+	names, err := listening(proc + "/net/unix")
+	for _, n := range names {
+		p.socket, p.Stack = n, n.stack
+		found = append(found, p)
 	}
 	return found, err
+}
+
+// listening reads the table twice. The kernel hands it out a page at a time, and
+// can skip a line when another socket closes in between.
+func listening(table string) (names []name, err error) {
+	const flagsField, pathField, accepting = 3, 7, "00010000"
+	for range 2 {
+		text, err := os.ReadFile(table)
+		if err != nil {
+			return nil, err
+		}
+		for line := range strings.Lines(string(text)) {
+			if fields := strings.Fields(line); len(fields) == pathField+1 && fields[flagsField] == accepting {
+				if n, ok := parseName(fields[pathField]); ok && !slices.Contains(names, n) {
+					names = append(names, n)
+				}
+			}
+		}
+	}
+	return names, nil
 }
 
 func find(selectors []Selector) (found []Process, problems []error) {

@@ -87,13 +87,17 @@ func Serve(t Target) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
+	return start(l, t), nil
+}
+
+func start(l *net.UnixListener, t Target) *Server {
 	if t.Tap == nil {
 		t.Tap = new(trace.Tap)
 	}
 	s := &Server{target: t, listener: l, sessions: make(chan struct{}, maxSessions)}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.running.Go(s.accept)
-	return s, nil
+	return s
 }
 
 // Close ends all sessions, and returns when the target is no longer in use. A

@@ -13,13 +13,6 @@ import (
 // Bucket returns the place in a [status.Histogram] of a size above zero.
 func Bucket(size int) int { return min(bits.Len(uint(size-1)>>13), len(status.Histogram{})-1) }
 
-// Count adds one operation of a size above zero.
-func Count(f *status.Flow, size int) {
-	f.Bytes += uint64(size)
-	f.Calls++
-	f.Sizes[Bucket(size)]++
-}
-
 // Add adds c to sum.
 func Add(sum, c *status.Counters) {
 	largest := max(sum.Completions.LargestBatch, c.Completions.LargestBatch)

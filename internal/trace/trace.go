@@ -82,7 +82,7 @@ func (t *Tap) Emit(e Event) {
 		switch {
 		case l.kinds&e.Kind == 0:
 		case len(l.events) == cap(l.events):
-			l.lost++
+			l.lost += e.Lost + 1
 		default:
 			own := e
 			if e.Kind == Data {

@@ -1,0 +1,75 @@
+package main
+
+import (
+	"net/netip"
+	"reflect"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/smcnet/smcnet/internal/control"
+	"github.com/smcnet/smcnet/status"
+)
+
+// number gives each integer within v a value of its own, and notes its name.
+func number(v reflect.Value, path string, names map[uint64]string) {
+	switch n := uint64(len(names) + 1); v.Kind() {
+	case reflect.Struct:
+		for i := range v.NumField() {
+			number(v.Field(i), path+"."+v.Type().Field(i).Name, names)
+		}
+	case reflect.Array:
+		number(v.Index(0), path, names)
+	default:
+		v.Set(reflect.ValueOf(n).Convert(v.Type()))
+		names[n] = path
+	}
+}
+
+func TestEveryCounterIsShownOnceInItsGroup(t *testing.T) {
+	var c status.Counters
+	names := map[uint64]string{}
+	number(reflect.ValueOf(&c).Elem(), "", names)
+	shown := func(n uint64, part control.Part) {
+		assert.Regexp(t, `(?i)^\.`+string(part)+`\.`, names[n])
+		delete(names, n)
+	}
+	for _, counter := range counters {
+		shown(counter.value(&c), counter.part)
+	}
+	for _, h := range histograms {
+		shown(h.value(&c).Sizes[0], h.part)
+	}
+	delete(names, c.Buffers.Rx.TooSmall) // only a write can be too large
+	assert.Empty(t, names)
+}
+
+func TestAbbreviate(t *testing.T) {
+	for n, want := range map[float64]string{0: "0", 999: "999", 999.6: "1.0K", 999_949: "999.9K", 999_950: "1.0M", 1 << 64: "18.4E"} {
+		assert.Equal(t, want, abbreviate(n, 1000))
+	}
+}
+
+func TestRates(t *testing.T) {
+	reading := func(seconds int64, sent, fallbacks uint64) []control.Answer {
+		s := status.Snapshot{Time: time.Unix(seconds, 0), Connections: []status.Connection{{Inode: 1, Received: 5}, {Inode: 2, Sent: sent}}}
+		s.Stats.SMCD.Traffic.Tx.Bytes, s.Stats.TCP.Traffic.Tx.Bytes = sent, sent
+		s.Stats.Fallbacks = []status.FallbackCount{{Role: "client", Count: 100}, {Role: "server", Count: fallbacks}}
+		return []control.Answer{{Snapshot: s}}
+	}
+	f := newFrame(reading(10, 1000, 1), reading(12, 7000, 4), nil)
+	require.Len(t, f.Processes, 1)
+	assert.Equal(t, []float64{6000, 1.5}, []float64{f.Processes[0].Sent, f.Processes[0].Fallbacks})
+	assert.Equal(t, []byteRates{{Sent: 3000}, {}}, []byteRates{f.Connections[0].byteRates, f.Connections[1].byteRates})
+	assert.Equal(t, fallbackRates{status.FallbackCount{Role: "server", Count: 4}, 1.5}, f.Fallbacks[0])
+
+	assert.Zero(t, newFrame(nil, reading(12, 7000, 4), nil).Processes[0].byteRates, "a newcomer's past is no rate")
+}
+
+func TestSmcssShortensAnAddressButNotItsPort(t *testing.T) {
+	a := netip.MustParseAddrPort("[2001:db8:1111:2222::3333]:45678")
+	assert.Equal(t, "2001:db8:1111:2..:45678", smcssAddress(a, false))
+	assert.Equal(t, "2001:db8:1111:2222::3333:45678", smcssAddress(a, true))
+}

@@ -1,0 +1,39 @@
+package trace
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+)
+
+func TestEachListenerGetsWhatItAskedFor(t *testing.T) {
+	var tap Tap
+	short, none := tap.Listen(Data, 2), tap.Listen(CLC, MaxData)
+	data := []byte("secret")
+	tap.Emit(Event{Kind: Data, Bytes: data})
+	clear(data)
+	assert.Equal(t, "se", string((<-short.Events()).Bytes))
+	assert.Empty(t, none.Events())
+
+	short.Close()
+	assert.False(t, tap.Wants(Data))
+	assert.True(t, tap.Wants(CLC))
+}
+
+func TestEveryLostEventIsReportedOnce(t *testing.T) {
+	var tap Tap
+	l := tap.Listen(CDC, 0)
+	for range queueLen + 3 {
+		tap.Emit(Event{Kind: CDC})
+	}
+	<-l.Events()
+	tap.Emit(Event{Kind: CDC, Lost: 10}) // before they reached the tap
+	tap.Emit(Event{Kind: CDC, Lost: 20})
+	l.Close()
+	var lost uint64
+	for e := range l.Events() {
+		lost += e.Lost
+	}
+	assert.EqualValues(t, 13, lost)
+	assert.Equal(t, []uint64{21, 0}, []uint64{l.TakeLost(), l.TakeLost()})
+}
