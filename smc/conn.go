@@ -29,9 +29,12 @@ type endpoint struct {
 	stream  *linkgroup.Stream   // nil for a fallback
 	roce    *linkgroup.RoCEConn // nil unless the mode is SMC-R
 	info    Info
-	role    linkgroup.Role
-	serial  uint64 // orders listings
-	plain   plainMeter
+
+	promotion promotion // nil unless it is a fallback that may be promoted
+
+	role   linkgroup.Role
+	serial uint64 // orders listings
+	plain  plainMeter
 }
 
 func newConn(e *endpoint) *Conn {
@@ -40,8 +43,10 @@ func newConn(e *endpoint) *Conn {
 	return c
 }
 
-// Info returns the connection's mode, and the reason if that is TCP.
-func (c *Conn) Info() Info { return c.info }
+// Info returns the connection's mode, and the reason if that is TCP. The mode
+// changes only if the other end runs under smcrun: such a connection starts as
+// TCP, and becomes SMC-D once it is busy.
+func (c *Conn) Info() Info { return c.currentInfo() }
 
 // opError shapes a stream's error as package net does.
 func (e *endpoint) opError(op, call string, err error) error {
@@ -60,7 +65,7 @@ func (e *endpoint) opError(op, call string, err error) error {
 // Read implements [net.Conn].
 func (c *Conn) Read(p []byte) (n int, err error) {
 	if c.stream == nil {
-		n, err = c.tcp.Read(p)
+		n, err = c.readFallback(p)
 		c.count(&c.plain.received, int64(n))
 	} else if n, err = c.stream.Read(p); err != nil {
 		err = c.opError("read", "read", err)
@@ -73,7 +78,7 @@ func (c *Conn) Read(p []byte) (n int, err error) {
 // a peer that has closed already fails, with EPIPE.
 func (c *Conn) Write(p []byte) (n int, err error) {
 	if c.stream == nil {
-		n, err = c.tcp.Write(p)
+		n, err = c.writeFallback(p)
 		c.count(&c.plain.sent, int64(n))
 	} else if n, err = c.stream.Write(p); err != nil {
 		err = c.opError("write", "write", err)
@@ -93,7 +98,7 @@ func (c *Conn) Close() error {
 func (e *endpoint) close() error {
 	if e.stream == nil {
 		e.stack.forget(e)
-		return e.tcp.Close()
+		return e.closeFallback()
 	}
 	err := e.stream.Close()
 	if err != net.ErrClosed { //nolint:errorlint // the bare error means that another call is closing it
@@ -119,6 +124,9 @@ func (c *Conn) CloseRead() error {
 
 // CloseWrite is that of [net.TCPConn].
 func (c *Conn) CloseWrite() error {
+	if c.promotion != nil {
+		c.promotion.StopWriting()
+	}
 	if c.stream == nil {
 		return c.tcp.CloseWrite()
 	}
@@ -135,6 +143,9 @@ func (c *Conn) SetDeadline(t time.Time) error {
 
 // SetReadDeadline implements [net.Conn].
 func (c *Conn) SetReadDeadline(t time.Time) error {
+	if c.promotion != nil {
+		c.promotion.SetReadDeadline(t)
+	}
 	if c.stream == nil {
 		return c.tcp.SetReadDeadline(t)
 	}
@@ -143,6 +154,9 @@ func (c *Conn) SetReadDeadline(t time.Time) error {
 
 // SetWriteDeadline implements [net.Conn].
 func (c *Conn) SetWriteDeadline(t time.Time) error {
+	if c.promotion != nil {
+		c.promotion.SetWriteDeadline(t)
+	}
 	if c.stream == nil {
 		return c.tcp.SetWriteDeadline(t)
 	}

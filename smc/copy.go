@@ -17,6 +17,11 @@ func (c *Conn) ReadFrom(r io.Reader) (n int64, err error) {
 		n, err = copyPlain(c, r)
 		return n, c.opError("readfrom", "read", err)
 	}
+	tried, over, err := copyPromotable(c, r)
+	if over {
+		return tried, c.opError("readfrom", "read", err)
+	}
+	defer func() { n += tried }()
 	if from, ok := r.(*Conn); ok && from.stream == nil {
 		defer runtime.KeepAlive(from)
 		defer func() { from.count(&from.plain.received, n) }()
@@ -33,6 +38,11 @@ func (c *Conn) WriteTo(w io.Writer) (n int64, err error) {
 		n, err = copyPlain(w, c)
 		return n, c.opError("writeto", "write", err)
 	}
+	tried, over, err := copyPromotable(w, c)
+	if over {
+		return tried, c.opError("writeto", "write", err)
+	}
+	defer func() { n += tried }()
 	if to, ok := w.(*Conn); ok && to.stream == nil {
 		defer runtime.KeepAlive(to)
 		defer func() { to.count(&to.plain.sent, n) }()

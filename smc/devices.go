@@ -33,6 +33,7 @@ type devices struct {
 	ismGroups *linkgroup.ISM
 	option    *tcpopt.Option // nil unless TCPOption is set
 	roce      roce
+	promoter  promoter
 
 	ism       lazy[ism.Device]
 	announcer lazy[*discovery.Client]
@@ -96,7 +97,7 @@ func (s *Stack) openDevices() (err error) {
 
 func (s *Stack) ismDevice() (ism.Device, error) {
 	return s.ism.get(func() (ism.Device, error) {
-		d, err := ism.Open(s.Dir)
+		d, err := s.openISM()
 		if err != nil {
 			return nil, err
 		}

@@ -133,6 +133,9 @@ func (e *endpoint) describe() status.Connection {
 		return c
 	}
 	c.Mode, c.State, c.Role, c.Fallback = status.TCP, cdc.Active.String(), e.role.String(), new(e.info.fallback())
+	if e.promotion != nil && e.promotion.Describe(&c) && c.Stream != nil {
+		c.Fallback = nil
+	}
 	c.Sent, c.Received = e.plain.sent.Load(), e.plain.received.Load()
 	return c
 }

@@ -130,6 +130,7 @@ func (s *Stack) enter() bool {
 
 // adopt records a connection whose mode is settled.
 func (s *Stack) adopt(e *endpoint) {
+	e.allowPromotion()
 	s.mu.Lock()
 	s.conns[e] = struct{}{}
 	firstOfKind := s.countAdopted(e)

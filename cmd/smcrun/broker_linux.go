@@ -1,26 +1,27 @@
 package main
 
 import (
-	"cmp"
+	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"math"
 	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/smcnet/smcnet/clc"
 	"github.com/smcnet/smcnet/internal/broker"
-	"github.com/smcnet/smcnet/internal/negotiate"
+	"github.com/smcnet/smcnet/internal/control"
 	"github.com/smcnet/smcnet/internal/promote"
 	"github.com/smcnet/smcnet/internal/promote/layout"
-	"github.com/smcnet/smcnet/rmb"
 	"github.com/smcnet/smcnet/smc"
 )
 
@@ -30,16 +31,20 @@ const (
 	starterName = "smcrun-starter"
 	brokerName  = "smcrun-broker"
 
-	secretVariable = "SMCRUN_SECRET"
-	listenerFD     = 3
-	commandFD      = 4 // a pidfd
+	secretVariable  = "SMCRUN_SECRET"
+	commandVariable = "SMCRUN_COMMAND"
+	listenerFD      = 3
+	commandFD       = 4 // a pidfd
+	reportFD        = 5 // a pipe, which is closed when the broker runs or has written why not
+
+	closeLimit = 30 * time.Second // for SMC-R peers to read what they were sent
 )
 
 // startBroker returns the address that the shim needs. The socket listens before
-// the broker runs, so the command need not wait for it.
-func startBroker(config smc.Config) (string, error) {
-	name, secret := "smcnet-broker-"+rand.Text(), (rand.Text() + rand.Text())[:layout.SecretLen]
-	l, err := net.ListenUnix("unixpacket", &net.UnixAddr{Name: "@" + name})
+// the broker runs, so the command need not wait for it, unless wait is set.
+func startBroker(config smc.Config, wait bool) (string, error) {
+	name, secret := promote.BrokerName+rand.Text(), (rand.Text() + rand.Text())[:layout.SecretLen]
+	l, err := net.ListenUnix("unixpacket", &net.UnixAddr{Name: name})
 	if err != nil {
 		return "", err
 	}
@@ -55,9 +60,15 @@ func startBroker(config smc.Config) (string, error) {
 	}
 	command := os.NewFile(uintptr(pidfd), "command")
 	defer command.Close()
+	reported, report, err := os.Pipe()
+	if err != nil {
+		return "", err
+	}
+	defer reported.Close()
+	defer report.Close()
 
-	cmd := again(starterName, config.Debug, listener, command)
-	cmd.Env = append(os.Environ(), secretVariable+"="+secret, "LD_PRELOAD=")
+	cmd := again(starterName, config.Debug, listener, command, report)
+	cmd.Env = append(os.Environ(), secretVariable+"="+secret, fmt.Sprint(commandVariable, "=", os.Getpid()), "LD_PRELOAD=")
 	if config.Dir != "" {
 		dir, err := filepath.Abs(config.Dir)
 		if err != nil {
@@ -69,7 +80,12 @@ func startBroker(config smc.Config) (string, error) {
 	if err := cmd.Run(); err != nil && !errors.Is(err, unix.ECHILD) {
 		return "", err
 	}
-	return fmt.Sprintf("%d:%s:%s", os.Geteuid(), secret, name), nil
+	if report.Close(); wait {
+		if failure, _ := io.ReadAll(reported); len(failure) > 0 {
+			return "", errors.New(string(failure))
+		}
+	}
+	return fmt.Sprintf("%d:%s:%s", os.Geteuid(), secret, name[1:]), nil
 }
 
 func again(name string, debug bool, files ...*os.File) *exec.Cmd {
@@ -88,15 +104,16 @@ func runAsBroker() bool {
 	if len(os.Args) != 1 || os.Args[0] != starterName && os.Args[0] != brokerName {
 		return false
 	}
-	listener, command := os.NewFile(listenerFD, "listener"), os.NewFile(commandFD, "command")
+	listener, command, report := os.NewFile(listenerFD, "listener"), os.NewFile(commandFD, "command"), os.NewFile(reportFD, "report")
 	config, err := smc.ConfigFromEnv()
 	if err == nil && os.Args[0] == starterName {
-		closeOnExecFrom(commandFD + 1)
-		err = again(brokerName, config.Debug, listener, command).Start()
+		closeOnExecFrom(reportFD + 1)
+		err = again(brokerName, config.Debug, listener, command, report).Start()
 	} else if err == nil {
-		err = serve(config, listener, command)
+		err = serve(config, listener, command, report)
 	}
 	if err != nil {
+		fmt.Fprint(report, err)
 		fmt.Fprintln(os.Stderr, "smcrun: the broker failed:", err)
 		os.Exit(exitFailure)
 	}
@@ -117,56 +134,36 @@ func closeOnExecFrom(first int) {
 	}
 }
 
-func serve(config smc.Config, listener, command *os.File) error {
+func serve(config smc.Config, listener, command, report *os.File) error {
 	_ = os.WriteFile("/proc/self/comm", []byte(brokerName), 0) // ps would show "exe"
 	l, err := net.FileListener(listener)
 	if err != nil {
 		return err
 	}
 	listener.Close()
-	pairer, err := newPairer(config)
-	if err != nil {
-		return err
-	}
 	logger := slog.New(slog.DiscardHandler)
 	if config.Debug {
 		logger = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelDebug}))
 	}
 	var secret [layout.SecretLen]byte
 	copy(secret[:], os.Getenv(secretVariable))
-	broker.New(pairer, secret, logger).Serve(l.(*net.UnixListener), func() {
+	b := broker.New(secret, logger)
+	pid, _ := strconv.Atoi(os.Getenv(commandVariable)) // only shown
+	control.Extend(control.Extension{Command: pid, Describe: b.Describe})
+	host, err := promote.OpenHost(os.Getenv(smcrVariable) != "")
+	if err != nil {
+		return err
+	}
+	report.Close()
+
+	b.Serve(host, l.(*net.UnixListener), func() {
 		exited := []unix.PollFd{{Fd: int32(command.Fd()), Events: unix.POLLIN}}
 		for _, err := unix.Poll(exited, -1); errors.Is(err, unix.EINTR); {
 			_, err = unix.Poll(exited, -1)
 		}
 		command.Close()
 	})
-	return nil
-}
-
-func newPairer(config smc.Config) (*promote.Pairer, error) {
-	host, _ := os.Hostname() // only shown to peers
-	identity := negotiate.Identity{HostName: clc.MakeHostName(host)}
-	_, _ = rand.Read(identity.PeerID[:]) // never fails
-	if len(config.UEIDs) == 0 {
-		config.UEIDs = []string{"SMCNET"}
-	}
-	for _, name := range config.UEIDs {
-		eid, err := clc.ParseEID(name)
-		if err != nil {
-			return nil, err
-		}
-		identity.UEIDs = append(identity.UEIDs, eid)
-	}
-	return promote.NewPairer(promote.Config{
-		Identity: identity, Dir: config.Dir,
-		Budget: rmb.NewBudget(cmp.Or(config.MemoryLimit, defaultLimit())),
-		Size:   rmb.SizeClass(cmp.Or(config.ReadBuffer, 256<<10)),
-	}), nil
-}
-
-func defaultLimit() int64 {
-	var info unix.Sysinfo_t
-	_ = unix.Sysinfo(&info) // fails only for a bad pointer
-	return int64(info.Totalram) * int64(info.Unit) / 4
+	ctx, cancel := context.WithTimeout(context.Background(), closeLimit)
+	defer cancel()
+	return host.Close(ctx)
 }

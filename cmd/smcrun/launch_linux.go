@@ -71,8 +71,12 @@ func executable(path string) error {
 
 // prepareShim starts the broker and sets the variables, or says why it is no use.
 func prepareShim(o options, path string) error {
-	if modes := o.config.Modes; len(modes) > 0 && !slices.Contains(modes, smc.ModeSMCD) {
-		return errors.New("SMC_MODES leaves out smcd")
+	needed := smc.ModeSMCD
+	if o.smcr {
+		needed = smc.ModeSMCR
+	}
+	if modes := o.config.Modes; len(modes) > 0 && !slices.Contains(modes, needed) {
+		return fmt.Errorf("SMC_MODES leaves out %v", needed)
 	}
 	if err := checkProgram(path); err != nil {
 		return err
@@ -81,7 +85,7 @@ func prepareShim(o options, path string) error {
 	if err != nil {
 		return fmt.Errorf("the shim cannot be built: %w", err)
 	}
-	address, err := startBroker(o.config)
+	address, err := startBroker(o.config, o.smcr || o.require)
 	if err != nil {
 		return fmt.Errorf("the broker cannot start: %w", err)
 	}

@@ -24,6 +24,7 @@ other end is on this host and runs under smcrun or uses package smc.
   -t, --sndbuf SIZE    accepted as by smc_run; SMC-D has no send buffer (SMC_SNDBUF)
       --dir DIR        a directory shared with other containers (SMC_DIR)
   -x, --exclude PORTS  keep these ports on TCP, as in 22,8000-8099 (SMCRUN_EXCLUDE)
+      --smcr           use SMC-R with other hosts, on routes that have a PNET-ID
       --require        fail if COMMAND could only run on plain TCP
   -h, --help           show this text
   -v, --version        show the version
@@ -33,9 +34,9 @@ of COMMAND, or 125 if smcrun fails, 126 if COMMAND cannot run, 127 if it is miss
 `
 
 type options struct {
-	help, version, require bool
-	command                []string
-	config                 smc.Config
+	help, version, require, smcr bool
+	command                      []string
+	config                       smc.Config
 }
 
 // parseOptions turns flags into their variables, which COMMAND's children inherit.
@@ -46,6 +47,7 @@ func parseOptions(args []string) (o options, err error) {
 	flags.BoolVarP(&o.help, "help", "h", false, "")
 	flags.BoolVarP(&o.version, "version", "v", false, "")
 	flags.BoolVar(&o.require, "require", false, "")
+	flags.BoolVar(&o.smcr, "smcr", false, "")
 	flags.BoolP("debug", "d", false, "SMC_DEBUG")
 	flags.StringP("rcvbuf", "r", "", "SMC_RCVBUF")
 	flags.StringP("sndbuf", "t", "", "SMC_SNDBUF")
@@ -76,17 +78,23 @@ func parseOptions(args []string) (o options, err error) {
 	if err != nil {
 		return o, fmt.Errorf("%s: %w", excludeVariable, err)
 	}
-	// The shim reads these two in one form only.
+	// The shim reads these in one form only.
 	if ports != "" {
 		err = os.Setenv(excludeVariable, ports)
 	}
 	if o.config.Debug {
 		err = errors.Join(err, os.Setenv("SMC_DEBUG", "1"))
 	}
-	return o, err
+	if o.smcr {
+		return o, errors.Join(err, os.Setenv(smcrVariable, "1"))
+	}
+	return o, errors.Join(err, os.Unsetenv(smcrVariable))
 }
 
-const excludeVariable = "SMCRUN_EXCLUDE"
+const (
+	excludeVariable = "SMCRUN_EXCLUDE"
+	smcrVariable    = "SMCRUN_SMCR"
+)
 
 var (
 	rangeDash     = regexp.MustCompile(`\s*-\s*`)

@@ -7,8 +7,11 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/smcnet/smcnet/internal/promote"
 	"github.com/smcnet/smcnet/internal/promote/layout"
+	"github.com/smcnet/smcnet/status"
 )
 
 const (
@@ -20,24 +23,30 @@ const (
 
 // A Broker serves the processes that know its secret.
 type Broker struct {
-	pairer *promote.Pairer
+	host   promote.Host // set by Serve
 	secret [layout.SecretLen]byte
 	logger *slog.Logger
 	idle   chan struct{} // wakes Serve when users has reached 0
 
-	mu     sync.Mutex
-	users  int                 // guarded by mu; processes, leases and relays; -1 once it is over
-	leases map[*lease]struct{} // guarded by mu
-	ended  []Connection        // guarded by mu; the latest that stayed on TCP
+	mu      sync.Mutex
+	users   int                 // guarded by mu; processes, leases and relays; -1 once it is over
+	clients map[uint64]struct{} // guarded by mu; the inodes of the shims' sockets
+	leases  map[*lease]struct{} // guarded by mu
+	refused []status.Connection // guarded by mu; the latest that stayed on TCP
+	totals  status.Stats        // guarded by mu; of the leases that have ended
 }
 
-// New returns a broker, which closes pairer when it is done.
-func New(pairer *promote.Pairer, secret [layout.SecretLen]byte, logger *slog.Logger) *Broker {
-	return &Broker{pairer: pairer, secret: secret, logger: logger, idle: make(chan struct{}, 1), leases: map[*lease]struct{}{}}
+// New returns a broker that does nothing yet.
+func New(secret [layout.SecretLen]byte, logger *slog.Logger) *Broker {
+	return &Broker{
+		secret: secret, logger: logger, idle: make(chan struct{}, 1),
+		clients: map[uint64]struct{}{}, leases: map[*lease]struct{}{},
+	}
 }
 
 // Serve returns once wait has, and the last process and connection have gone.
-func (b *Broker) Serve(l *net.UnixListener, wait func()) {
+func (b *Broker) Serve(host promote.Host, l *net.UnixListener, wait func()) {
+	b.host = host
 	b.use(wait)
 	go b.accept(l)
 	for over := false; !over; {
@@ -50,7 +59,6 @@ func (b *Broker) Serve(l *net.UnixListener, wait func()) {
 		b.mu.Unlock()
 	}
 	l.Close()
-	b.pairer.Close()
 }
 
 // use runs f on a goroutine that keeps the broker alive, unless it is too late.
@@ -97,12 +105,14 @@ func (b *Broker) greet(c *promote.Channel) {
 		return
 	}
 	_ = c.SetReadDeadline(time.Time{})
-	b.use(func() { b.serveProcess(c) })
+	b.use(func() { b.serveProcess(c, uint64(hello.Socket)) })
 }
 
 // serveProcess takes the offers of a process and of those forked from it.
-func (b *Broker) serveProcess(c *promote.Channel) {
+func (b *Broker) serveProcess(c *promote.Channel, inode uint64) {
 	defer c.Close()
+	b.locked(func() { b.clients[inode] = struct{}{} })
+	defer b.locked(func() { delete(b.clients, inode) })
 	for {
 		offer, fds, err := promote.Receive[layout.Offer](c, 2)
 		if err == promote.ErrMalformed { //nolint:errorlint // never wrapped
@@ -110,6 +120,26 @@ func (b *Broker) serveProcess(c *promote.Channel) {
 		} else if err != nil {
 			return
 		}
-		b.use(func() { b.serveLease(offer, fds[0], fds[1]) })
+		b.use(func() { b.serveOffer(offer, fds[0], fds[1]) })
 	}
+}
+
+func (b *Broker) serveOffer(offer layout.Offer, lease, fd int) {
+	channel, err := promote.NewChannel(lease)
+	if err != nil {
+		unix.Close(fd)
+		return
+	}
+	defer channel.Close()
+	if offer.Kind == layout.KindPair {
+		b.serveLease(offer, channel, fd)
+	} else {
+		b.serveSMCR(offer, channel, fd)
+	}
+}
+
+func (b *Broker) locked(f func()) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	f()
 }

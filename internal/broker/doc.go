@@ -1,5 +1,5 @@
 // Package broker is the process that stands beside the programs of one smcrun
 // command. It pairs the connections that their shims offer, hands out the rings,
-// and relays for a connection that was given back with bytes unread. Data on the
-// rings does not pass through it.
+// and relays for a connection that was given back with bytes unread, or that is
+// SMC-R. Data on the rings does not pass through it.
 package broker

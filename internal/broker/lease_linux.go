@@ -12,10 +12,9 @@ import (
 
 // A lease is one offered connection.
 type lease struct {
-	broker  *Broker
 	channel *promote.Channel
 	offer   layout.Offer
-	owner   unix.Stat_t // of the socket
+	inode   uint64 // of the socket
 
 	rings   *promote.Rings // guarded by broker.mu
 	relayed bool           // guarded by broker.mu
@@ -23,16 +22,11 @@ type lease struct {
 
 var errWithdrawn = errors.New("the connection was closed or given back before it was paired")
 
-func (b *Broker) serveLease(offer layout.Offer, fd, handle int) {
-	channel, err := promote.NewChannel(fd)
-	if err != nil {
-		unix.Close(handle)
-		return
-	}
-	defer channel.Close()
-	l := &lease{broker: b, channel: channel, offer: offer}
-	_ = unix.Fstat(handle, &l.owner) // only shown
-	b.add(l)
+func (b *Broker) serveLease(offer layout.Offer, channel *promote.Channel, handle int) {
+	var socketInfo unix.Stat_t
+	_ = unix.Fstat(handle, &socketInfo) // only shown
+	l := &lease{channel: channel, offer: offer, inode: socketInfo.Ino}
+	b.locked(func() { b.leases[l] = struct{}{} })
 
 	// The shim's only message is a request for a relay.
 	ctx, cancel := context.WithCancelCause(context.Background())
@@ -43,7 +37,7 @@ func (b *Broker) serveLease(offer layout.Offer, fd, handle int) {
 		cancel(errWithdrawn)
 	}()
 
-	rings, err := b.pairer.Pair(ctx, &offer, handle, func() { _ = l.tell(layout.KindFound) })
+	rings, err := b.host.Pairer().Pair(ctx, &offer, handle, func() { _ = l.tell(layout.KindFound) })
 	unix.Close(handle)
 	if err == nil {
 		if err = l.grant(rings); err != nil {
@@ -61,13 +55,14 @@ func (b *Broker) serveLease(offer layout.Offer, fd, handle int) {
 		return
 	}
 
-	b.update(l, func() { l.rings = rings })
+	b.attach(l, rings)
 	<-ctx.Done()
 	var r *relay
 	if socket != nil {
-		r, err = newRelay(socket[0], rings.Rx, request, channel)
+		r, err = relayRest(socket[0], rings.Rx, request, channel)
+		channel.Close() // the shim waits for the stand-in or for this
 	}
-	b.update(l, func() { l.rings, l.relayed = nil, r != nil })
+	b.detach(l, r != nil)
 	rings.Close()
 	if r != nil {
 		r.run()

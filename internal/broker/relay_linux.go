@@ -1,11 +1,15 @@
 package broker
 
 import (
+	"bytes"
+	"crypto/rand"
+	"encoding/binary"
 	"errors"
 	"io"
 	"net"
 	"os"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -17,35 +21,66 @@ import (
 // stand-in, in place of its TCP socket.
 //
 // If the broker dies, both sides must see a reset rather than an end of file. So
-// the TCP socket lingers for no time, and one byte is always left unread in the
+// the connection lingers for no time, and one byte is always left unread in the
 // Unix socket, until the stream has ended properly.
 type relay struct {
-	tcp    *net.TCPConn
-	unix   *promote.Channel
-	before int64  // bytes to take from TCP before unread
-	unread []byte // what the ring held
+	peer    promote.Stream
+	unix    *promote.Channel
+	backlog io.Reader // comes before the peer's further bytes
 }
 
-const relayBuffer = 64 << 10
+const (
+	relayBuffer  = 64 << 10 // an empty Unix socket takes this much at once
+	backlogLimit = 50 * time.Millisecond // the program waits meanwhile
+)
 
-// newRelay takes ownership of socket, and answers the request.
-func newRelay(socket int, ring promote.Ring, request layout.Message, lease *promote.Channel) (_ *relay, err error) {
-	r := &relay{before: int64(request.Before), unread: make([]byte, len(ring.Pages))}
-	if r.tcp, err = adoptTCP(socket); err != nil {
-		return nil, err
-	}
-	defer func() {
-		if err != nil {
-			r.tcp.Close()
-			lease.Close()
-		}
-	}()
-	n, err := ring.CopyOut(r.unread, request.Taken, ring.Producer.Load())
+// relayRest relays a socket that was given back with bytes in its ring. It takes
+// ownership of socket, and makes it non-blocking for all its holders. The shim
+// has read the flag by then.
+func relayRest(socket int, ring promote.Ring, request layout.Message, lease *promote.Channel) (*relay, error) {
+	f := os.NewFile(uintptr(socket), "tcp")
+	defer f.Close()
+	family, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_DOMAIN) // FileConn fails too
+	conn, err := net.FileConn(f)
 	if err != nil {
 		return nil, err
 	}
-	r.unread = r.unread[:n]
+	tcp, ok := conn.(*net.TCPConn)
+	unread := make([]byte, len(ring.Pages))
+	n, err := ring.CopyOut(unread, request.Taken, ring.Producer.Load())
+	if !ok || err != nil {
+		conn.Close()
+		return nil, errors.Join(err, errors.New("the connection cannot be relayed"))
+	}
+	backlog := io.MultiReader(io.LimitReader(tcp, int64(request.Before)), bytes.NewReader(unread[:n]))
 
+	// The program may have been told that there is something to read.
+	first := make([]byte, relayBuffer)
+	_ = tcp.SetReadDeadline(time.Now().Add(backlogLimit)) // fails only once it is closed
+	n, err = io.ReadFull(backlog, first)
+	if err != nil && !errors.Is(err, io.ErrUnexpectedEOF) && !errors.Is(err, os.ErrDeadlineExceeded) {
+		tcp.Close()
+		return nil, err
+	}
+	_ = tcp.SetReadDeadline(time.Time{})
+	r, err := newRelay(tcp, family, first[:n], lease)
+	if err == nil {
+		r.backlog = backlog
+	}
+	return r, err
+}
+
+// newRelay takes ownership of peer, and sends the stand-in with its first bytes in it.
+func newRelay(peer promote.Stream, family int, first []byte, lease *promote.Channel) (_ *relay, err error) {
+	r := &relay{peer: peer, backlog: io.MultiReader()}
+	defer func() {
+		if err != nil {
+			peer.Close()
+		}
+	}()
+	if err := peer.SetLinger(0); err != nil {
+		return nil, err
+	}
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, os.NewSyscallError("socketpair", err)
@@ -56,7 +91,11 @@ func newRelay(socket int, ring promote.Ring, request layout.Message, lease *prom
 	if r.unix, err = promote.NewChannel(pair[0]); err != nil {
 		return nil, err
 	}
-	if err = errors.Join(marked, skipped, r.tcp.SetLinger(0)); err == nil {
+	err = errors.Join(marked, skipped, unix.Bind(pair[1], standInName(peer, family)))
+	if err == nil && len(first) > 0 {
+		_, err = r.unix.Write(first)
+	}
+	if err == nil {
 		err = promote.Send(lease, layout.Message{Kind: layout.KindStandIn}, pair[1])
 	}
 	if err != nil {
@@ -66,21 +105,14 @@ func newRelay(socket int, ring promote.Ring, request layout.Message, lease *prom
 	return r, nil
 }
 
-// adoptTCP makes the socket non-blocking for all its holders. The shim has read
-// the flag by then.
-func adoptTCP(socket int) (*net.TCPConn, error) {
-	f := os.NewFile(uintptr(socket), "tcp")
-	defer f.Close()
-	conn, err := net.FileConn(f)
-	if err != nil {
-		return nil, err
+func standInName(peer promote.Stream, family int) *unix.SockaddrUnix {
+	name := layout.StandIn{
+		Magic: layout.StandInMagic, Family: uint32(family),
+		Local: promote.Address(peer.LocalAddr()), Remote: promote.Address(peer.RemoteAddr()),
 	}
-	tcp, ok := conn.(*net.TCPConn)
-	if !ok {
-		conn.Close()
-		return nil, errors.New("not a TCP socket")
-	}
-	return tcp, nil
+	copy(name.Nonce[:], rand.Text())
+	path, _ := binary.Append(nil, binary.NativeEndian, name) // fails only for a type of no fixed size
+	return &unix.SockaddrUnix{Name: "@" + string(path[1:])}
 }
 
 func (r *relay) run() {
@@ -98,24 +130,18 @@ func (r *relay) run() {
 		_ = r.unix.CloseRead()
 		inbound.Wait()
 	case programErr == nil:
-		_ = r.tcp.SetLinger(-1)
+		_ = r.peer.SetLinger(-1)
 		r.awaitClose()
 	}
-	r.tcp.Close()
+	r.peer.Close()
 	r.unix.Close()
 	inbound.Wait()
 }
 
 func (r *relay) toProgram() error {
 	// The wrappers keep io from splicing, whose errors name no side.
-	from, to := struct{ io.Reader }{r.tcp}, struct{ io.Writer }{r.unix.UnixConn}
-	if _, err := io.CopyN(to, from, r.before); err != nil {
-		return &net.OpError{Op: "read", Err: err}
-	}
-	if _, err := to.Write(r.unread); err != nil {
-		return err
-	}
-	_, err := io.Copy(to, from)
+	from, to := struct{ io.Reader }{io.MultiReader(r.backlog, r.peer)}, struct{ io.Writer }{r.unix.UnixConn}
+	_, err := io.CopyBuffer(to, from, make([]byte, relayBuffer))
 	return err
 }
 
@@ -133,7 +159,7 @@ func (r *relay) toPeer() (peerErr, programErr error) {
 		if err = errors.Join(closed, err); err != nil || n == 0 {
 			return nil, err
 		}
-		if _, err := r.tcp.Write(buf[:n]); err != nil {
+		if _, err := r.peer.Write(buf[:n]); err != nil {
 			return err, nil
 		}
 		if _, err := io.ReadFull(r.unix.UnixConn, buf[:n]); err != nil {
@@ -145,7 +171,7 @@ func (r *relay) toPeer() (peerErr, programErr error) {
 // awaitClose passes the program's end of file on, and returns when both
 // directions have ended or the program has closed the stand-in.
 func (r *relay) awaitClose() {
-	_ = r.tcp.CloseWrite() // if the peer has reset it, toProgram finds out
+	_ = r.peer.CloseWrite() // if the peer has reset it, toProgram finds out
 	raw, _ := r.unix.SyscallConn()
 	_ = raw.Read(func(fd uintptr) bool {
 		p := []unix.PollFd{{Fd: int32(fd)}}

@@ -1,114 +1,144 @@
 package broker
 
 import (
-	"net/netip"
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
 	"slices"
 
+	"github.com/smcnet/smcnet/cdc"
+	"github.com/smcnet/smcnet/clc"
+	"github.com/smcnet/smcnet/internal/negotiate"
 	"github.com/smcnet/smcnet/internal/promote"
 	"github.com/smcnet/smcnet/internal/promote/layout"
+	"github.com/smcnet/smcnet/internal/tally"
+	"github.com/smcnet/smcnet/linkgroup"
+	"github.com/smcnet/smcnet/status"
 )
 
-const maxEnded = 1024
+const maxRefused = 4096
 
-// A State says how a connection's bytes travel.
-type State string
-
-// The states.
-const (
-	Offered State = "OFFERED" // by TCP, while it waits for the other end
-	Paired  State = "SMC-D"   // by the ring, in at least one direction
-	Relayed State = "RELAYED" // by TCP, through the broker
-	Plain   State = "TCP"
+var (
+	errRelayed   = errors.New("it was given back with bytes unread, so the broker relays it")
+	errUnoffered = fmt.Errorf("not offered: under %d calls and %d KiB so far, an excluded port, or out of smcrun's sight",
+		layout.TrialCalls, layout.TrialBytes>>10)
 )
 
-// A Connection describes one that has been offered.
-type Connection struct {
-	Local, Remote netip.AddrPort
-	UID           uint32
-	Inode         uint64
-	State         State
-	// Reason says in words why a direction is on TCP, and is empty if none is.
-	Reason string
-	// Sent and Received count the bytes that the rings have carried.
-	Sent, Received uint64
-}
-
-// Connections lists the open leases, and then the latest connections that could
-// not be paired. The broker does not learn when one of those is closed.
-func (b *Broker) Connections() []Connection {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	var list []Connection
-	for l := range b.leases {
-		list = append(list, l.describe())
-	}
-	return append(list, b.ended...)
-}
-
-// describe needs broker.mu.
-func (l *lease) describe() Connection {
-	c := Connection{
-		Local: promote.AddrPort(l.offer.Local), Remote: promote.AddrPort(l.offer.Remote),
-		UID: l.owner.Uid, Inode: l.owner.Ino,
-	}
-	switch {
-	case l.relayed:
-		c.State, c.Reason = Relayed, "it was given back with bytes unread"
-	case l.rings == nil:
-		c.State, c.Reason = Offered, promote.ErrAlone.Error()
-	default:
-		rx, tx := l.rings.Rx.Producer.Load(), l.rings.Tx.Producer.Load()
-		c.State, c.Received, c.Sent = Paired, rx&layout.CountMask, tx&layout.CountMask
-		if rx&tx&layout.Frozen != 0 {
-			c.State = Plain
-		}
-		if tx&layout.Frozen != 0 {
-			c.Reason = layout.Reason(l.rings.Tx.Reason.Load()).String()
-		} else if rx&layout.Frozen != 0 {
-			c.Reason = layout.Reason(l.rings.Rx.Reason.Load()).String()
-		}
+func onTCP(c status.Connection, reason error) status.Connection {
+	c.Mode, c.State = status.TCP, cdc.Active.String()
+	c.Fallback = &status.Fallback{Code: uint32(clc.DiagPeerNoSMC), Reason: reason.Error()}
+	if declined := (*negotiate.PeerDeclinedError)(nil); errors.As(reason, &declined) {
+		c.Fallback.Code, c.Fallback.ByPeer = uint32(declined.Diagnosis), true
+	} else if declined := (*linkgroup.DeclineError)(nil); errors.As(reason, &declined) {
+		c.Fallback.Code = uint32(declined.Diagnosis)
 	}
 	return c
 }
 
-func (b *Broker) add(l *lease) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.leases[l] = struct{}{}
-	b.ended = slices.DeleteFunc(b.ended, func(c Connection) bool { return c.Inode == l.owner.Ino })
+// describe needs the broker's mu.
+func (l *lease) describe() status.Connection {
+	c := status.Connection{Local: promote.AddrPort(l.offer.Local), Remote: promote.AddrPort(l.offer.Remote), Inode: l.inode}
+	switch {
+	case l.relayed:
+		return onTCP(c, errRelayed)
+	case l.rings == nil:
+		return onTCP(c, promote.ErrAlone)
+	}
+	l.rings.Describe(&c)
+	return c
 }
 
-// update changes a lease. It logs the rings when they come and when they go.
-func (b *Broker) update(l *lease, change func()) {
+// Describe adds the programs' sockets and traffic to a snapshot of the broker's stack.
+func (b *Broker) Describe(s *status.Snapshot, connections bool) {
 	b.mu.Lock()
-	c := l.describe()
-	if change(); l.rings != nil {
-		c = l.describe()
-	} else if l.relayed {
-		c.State = Relayed
-	} else {
-		c.State = "RELEASED"
+	tally.AddStats(&s.Stats, &b.totals)
+	rows, clients := map[uint64]status.Connection{}, maps.Clone(b.clients)
+	for l := range b.leases {
+		c := l.describe()
+		addTraffic(&s.Stats, c)
+		rows[c.Inode] = c
 	}
+	refused := slices.Clone(b.refused)
 	b.mu.Unlock()
-	b.log(c)
+	s.Listeners = nil // it has closed its copies of them
+	if !connections {
+		return
+	}
+
+	reasons := map[uint64]status.Connection{}
+	for _, c := range refused {
+		reasons[c.Inode] = c
+	}
+	for _, held := range heldSockets(clients) {
+		c, known := rows[held.Inode]
+		if !known {
+			c, known = reasons[held.Inode]
+		}
+		if !known {
+			c = onTCP(held.Connection, errUnoffered)
+		} else {
+			c.Sent, c.Received = c.Sent+held.Sent, c.Received+held.Received
+		}
+		if c.Holder = held.Holder; held.listens {
+			s.Listeners = append(s.Listeners, status.Listener{Local: c.Local, Inode: c.Inode})
+		} else {
+			rows[c.Inode] = c
+		}
+	}
+	s.Connections = append(s.Connections, slices.SortedFunc(maps.Values(rows), func(a, b status.Connection) int {
+		return cmp.Compare(a.Inode, b.Inode)
+	})...)
+}
+
+func addTraffic(s *status.Stats, c status.Connection) {
+	s.SMCD.Traffic.Tx.Bytes += c.Sent
+	s.SMCD.Traffic.Rx.Bytes += c.Received
+}
+
+func (b *Broker) attach(l *lease, rings *promote.Rings) {
+	b.locked(func() { l.rings = rings })
+	b.log(l, "paired")
+}
+
+// detach must come before the rings are closed.
+func (b *Broker) detach(l *lease, relayed bool) {
+	var c status.Connection
+	b.locked(func() {
+		c = l.describe()
+		addTraffic(&b.totals, c)
+		if l.rings, l.relayed = nil, relayed; !relayed {
+			delete(b.leases, l)
+		}
+		if c.Fallback != nil {
+			b.noteRefused(c)
+		}
+	})
+	b.log(l, "rings released", "sent", c.Sent, "received", c.Received, "relayed", relayed, "fallback", cmp.Or(c.Fallback, new(status.Fallback)).Reason)
 }
 
 // remove forgets a lease. If err is not nil, it is why the connection stays on TCP.
 func (b *Broker) remove(l *lease, err error) {
-	b.mu.Lock()
-	delete(b.leases, l)
-	c := l.describe()
+	b.locked(func() {
+		if delete(b.leases, l); err == nil {
+			return
+		}
+		c := onTCP(l.describe(), err)
+		if !slices.ContainsFunc(b.refused, func(earlier status.Connection) bool { return earlier.Inode == c.Inode }) {
+			tally.AddFallback(&b.totals, status.FallbackCount{Fallback: *c.Fallback, Role: promote.Role(&l.offer).String(), Count: 1})
+		}
+		b.noteRefused(c)
+	})
 	if err != nil {
-		c.State, c.Reason = Plain, err.Error()
-		b.ended = append(b.ended[max(0, len(b.ended)-maxEnded+1):], c)
-	}
-	b.mu.Unlock()
-	if err != nil {
-		b.log(c)
+		b.log(l, "stays on TCP", "reason", err)
 	}
 }
 
-func (b *Broker) log(c Connection) {
-	b.logger.Debug("smcrun", "local", c.Local, "remote", c.Remote, "state", c.State,
-		"sent", c.Sent, "received", c.Received, "reason", c.Reason)
+// noteRefused needs mu.
+func (b *Broker) noteRefused(c status.Connection) {
+	b.refused = append(b.refused[max(0, len(b.refused)-maxRefused+1):], c)
+}
+
+func (b *Broker) log(l *lease, event string, attrs ...any) {
+	b.logger.With("local", promote.AddrPort(l.offer.Local), "remote", promote.AddrPort(l.offer.Remote)).Debug("smcrun: "+event, attrs...)
 }

@@ -287,6 +287,16 @@ func (l *Listener) serves(addr netip.Addr) bool {
 	return addr.Is6() || !l.v6only
 }
 
+// CloseDoors stops advertising to clients on this host.
+func (l *Listener) CloseDoors() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for fd := range l.doors {
+		unix.Close(fd)
+	}
+	clear(l.doors)
+}
+
 // Close stops advertising. Candidates that are still waiting must be reset.
 func (l *Listener) Close() {
 	l.mu.Lock()

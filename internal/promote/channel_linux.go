@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -106,4 +107,10 @@ func CloseAll(fds ...int) {
 	for _, fd := range fds {
 		unix.Close(fd)
 	}
+}
+
+// Disconnect resets a TCP socket's connection, whoever else holds the socket.
+func Disconnect(fd int) {
+	nowhere := unix.RawSockaddr{Family: unix.AF_UNSPEC}
+	_, _, _ = unix.Syscall(unix.SYS_CONNECT, uintptr(fd), uintptr(unsafe.Pointer(&nowhere)), unsafe.Sizeof(nowhere))
 }

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 
 	"github.com/vishvananda/netlink/nl"
@@ -15,6 +16,19 @@ import (
 // AddrPort returns an address in Go's form.
 func AddrPort(a layout.Address) netip.AddrPort {
 	return netip.AddrPortFrom(netip.AddrFrom16(a.IP).Unmap(), uint16(a.Port))
+}
+
+// Address is the reverse of AddrPort.
+func Address(a net.Addr) layout.Address {
+	tcp, _ := a.(*net.TCPAddr) // nil if the connection has been reset
+	p := tcp.AddrPort()
+	address := layout.Address{IP: p.Addr().As16(), Port: uint32(p.Port())}
+	if zone := p.Addr().Zone(); zone != "" {
+		if in, err := net.InterfaceByName(zone); err == nil {
+			address.Scope = uint32(in.Index)
+		}
+	}
+	return address
 }
 
 // ErrElsewhere says that the other end cannot share memory with us.

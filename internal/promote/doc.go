@@ -3,5 +3,7 @@
 // it, and run CLC on a side channel, so the connection carries only the
 // program's own bytes. smcrun's broker and package smc both pair this way.
 //
+// A [Conn] is the Go counterpart of the shim.
+//
 // Package layout defines the rings' protocol.
 package promote

@@ -12,6 +12,7 @@ import (
 
 	"github.com/smcnet/smcnet/internal/promote/layout"
 	"github.com/smcnet/smcnet/internal/unixsock"
+	"github.com/smcnet/smcnet/linkgroup"
 )
 
 // ErrAlone says that the other end made no offer in time. It may yet.
@@ -22,8 +23,15 @@ func endName(local, remote netip.AddrPort) string {
 	return fmt.Sprintf("pair-%x", sum[:12])
 }
 
-// serves says which end plays CLC's server: the one with the lower address.
-func serves(o *layout.Offer) bool { return AddrPort(o.Local).Compare(AddrPort(o.Remote)) < 0 }
+// Role says which side of CLC an end plays. The lower address serves.
+func Role(o *layout.Offer) linkgroup.Role {
+	if AddrPort(o.Local).Compare(AddrPort(o.Remote)) < 0 {
+		return linkgroup.Server
+	}
+	return linkgroup.Client
+}
+
+func serves(o *layout.Offer) bool { return Role(o) == linkgroup.Server }
 
 // meet returns a channel to whoever offers the mirrored addresses. Each end
 // listens and then dials, so the later one gets through. The channel is always

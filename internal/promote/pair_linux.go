@@ -6,76 +6,32 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"sync"
 	"time"
 
 	"github.com/smcnet/smcnet/internal/negotiate"
 	"github.com/smcnet/smcnet/internal/promote/layout"
+	"github.com/smcnet/smcnet/internal/spin"
 	"github.com/smcnet/smcnet/internal/unixsock"
-	"github.com/smcnet/smcnet/ism"
-	"github.com/smcnet/smcnet/linkgroup"
-	"github.com/smcnet/smcnet/rmb"
 )
 
 const (
 	offerLife      = 5 * time.Second
 	handshakeLimit = 5 * time.Second
-	groupLinger    = time.Minute
-	ringSweep      = 3 * time.Second
 )
 
-// Config configures a [Pairer].
-type Config struct {
-	Identity negotiate.Identity
-	Budget   *rmb.Budget
-	Size     int    // of each ring that we read
-	Dir      string // shared with other network namespaces, or empty
-}
-
-// A Pairer pairs connections. It opens its device when the first peer turns up,
-// and is safe for concurrent use.
+// A Pairer pairs connections for a stack. It is safe for concurrent use.
 type Pairer struct {
-	config Config
-	groups *linkgroup.ISM
-
-	mu     sync.Mutex
-	device ism.Device // guarded by mu
+	dir     string
+	prepare func(uid uint32) (*negotiate.Handshake, error)
+	waits   sharedPoller
 }
 
-// NewPairer returns a Pairer, which holds nothing yet.
-func NewPairer(config Config) *Pairer {
-	return &Pairer{
-		config: config,
-		groups: linkgroup.NewISM(linkgroup.ISMConfig{Budget: config.Budget, Linger: groupLinger, Sweep: ringSweep}),
-	}
-}
-
-// Close frees the device. Every Pair must have returned, and all Rings be closed.
-func (p *Pairer) Close() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.device != nil {
-		_ = p.groups.RemoveDevice(p.device) // fails only for a device that was never added
-		p.groups.Wait()
-		p.device.Close()
-	}
-}
-
-func (p *Pairer) openDevice() (ism.Device, error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.device == nil {
-		d, err := ism.OpenExporting(p.config.Dir)
-		if err != nil {
-			return nil, err
-		}
-		if err := p.groups.AddDevice(d); err != nil {
-			d.Close()
-			return nil, err
-		}
-		p.device = d
-	}
-	return p.device, nil
+// NewPairer takes the directory shared with other network namespaces, if any,
+// and a function that prepares an SMC-D handshake with a peer of the given user.
+func NewPairer(dir string, prepare func(uid uint32) (*negotiate.Handshake, error)) *Pairer {
+	p := &Pairer{dir: dir, prepare: prepare}
+	p.waits.Poller = spin.NewPoller(&p.waits)
+	return p
 }
 
 // Pair waits for the other end of a connection to offer it too, calls found, and
@@ -85,9 +41,9 @@ func (p *Pairer) Pair(ctx context.Context, o *layout.Offer, handle int, found fu
 	place := unixsock.Namespace
 	_, err := findFarEnd(o)
 	// A loopback address means nothing outside its namespace.
-	shared := err != nil && p.config.Dir != "" && !AddrPort(o.Remote).Addr().IsLoopback()
+	shared := err != nil && p.dir != "" && !AddrPort(o.Remote).Addr().IsLoopback()
 	if shared {
-		place, err = unixsock.OpenDir(p.config.Dir)
+		place, err = unixsock.OpenDir(p.dir)
 		defer place.Close()
 	}
 	if err != nil {
@@ -126,13 +82,9 @@ func (p *Pairer) Pair(ctx context.Context, o *layout.Offer, handle int, found fu
 }
 
 func (p *Pairer) handshake(c *Channel, uid uint32, server bool) (*Rings, error) {
-	device, err := p.openDevice()
+	h, err := p.prepare(uid)
 	if err != nil {
 		return nil, err
-	}
-	h := negotiate.Handshake{
-		Identity: p.config.Identity,
-		Variants: []negotiate.Variant{negotiate.SMCD{Groups: p.groups, Device: device, UID: uid, Size: p.config.Size}},
 	}
 	run := h.Propose
 	if server {

@@ -3,14 +3,17 @@ package promote
 import (
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"os"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/smcnet/smcnet/clc"
 	"github.com/smcnet/smcnet/internal/promote/layout"
 	"github.com/smcnet/smcnet/ism"
 	"github.com/smcnet/smcnet/linkgroup"
+	"github.com/smcnet/smcnet/status"
 )
 
 // A Ring is one direction of a paired connection.
@@ -122,6 +125,45 @@ func (r *Rings) Freeze(ring Ring, reason layout.Reason) {
 	if ring.Producer.Or(layout.Frozen)&layout.Frozen == 0 {
 		r.RingPeer()
 	}
+}
+
+// Describe fills in the mode, the counts and the stream. It must not overlap Close.
+func (r *Rings) Describe(c *status.Connection) {
+	r.stream.Describe(c)
+	rx, tx := r.Rx.Producer.Load(), r.Tx.Producer.Load()
+	c.Sent, c.Received = tx&layout.CountMask, r.Rx.Consumer.Load()
+	s := c.Stream
+	s.ReadBuffer, s.PeerBuffer = len(r.Rx.Pages), len(r.Tx.Pages)
+	s.Unread, s.PeerUnread = r.Rx.unread(rx), r.Tx.unread(tx)
+	s.Rx = status.CDC{Producer: r.Rx.cursor(rx), Consumer: r.Tx.cursor(r.Tx.Consumer.Load())}
+	s.Tx = status.CDC{Producer: r.Tx.cursor(tx), Consumer: r.Rx.cursor(c.Received)}
+	if reason := r.BackOnTCP(); reason != nil {
+		c.Mode, c.Stream = status.TCP, nil
+		c.Fallback = &status.Fallback{Code: uint32(clc.DiagOptUnsupp), Reason: reason.Error()}
+	}
+}
+
+func (r Ring) unread(producer uint64) int {
+	return int(min(producer&layout.CountMask-r.Consumer.Load(), uint64(len(r.Pages))))
+}
+
+func (r Ring) cursor(count uint64) status.Cursor {
+	size := uint64(len(r.Pages))
+	return status.Cursor{Wrap: uint16(count & layout.CountMask / size), Offset: uint32(count % size)}
+}
+
+// BackOnTCP returns why both directions have left their rings, or else nil. The
+// end of a stream does not count.
+func (r *Rings) BackOnTCP() error {
+	if r.Rx.Producer.Load()&r.Tx.Producer.Load()&layout.Frozen == 0 {
+		return nil
+	}
+	for _, ring := range []Ring{r.Tx, r.Rx} {
+		if reason := layout.Reason(ring.Reason.Load()); reason != layout.ReasonClosed && reason != layout.ReasonShutdown {
+			return fmt.Errorf("it has left its rings: %v", reason)
+		}
+	}
+	return nil
 }
 
 // Close freezes both directions and gives our share up. The peer can still read

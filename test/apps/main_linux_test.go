@@ -33,7 +33,9 @@ func bin(name string) string { return filepath.Join(os.Getenv(binVariable), name
 func sandboxed() bool { return os.Getenv(sandboxVariable) != "" }
 
 func TestMain(m *testing.M) {
-	flag.Parse()
+	if flag.Parse(); flag.NArg() > 0 {
+		os.Exit(goProgram(flag.Args()))
+	}
 	if err := runTests(m); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
@@ -56,7 +58,7 @@ func runTests(m *testing.M) error {
 		if err := furnishSandbox(); err != nil {
 			return err
 		}
-	case flag.Lookup("test.bench").Value.String() != "":
+	case !sandboxed() && flag.Lookup("test.bench").Value.String()+flag.Lookup("test.fuzz").Value.String() != "":
 		cmd := inSandbox(context.Background(), os.Args[1:]...)
 		cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 		return cmd.Run()
@@ -107,6 +109,12 @@ func furnishSandbox() error {
 // No process may be left afterwards.
 func sandbox(t *testing.T, body func(t *testing.T)) {
 	t.Helper()
+	t.Parallel()
+	sandboxAlone(t, body)
+}
+
+func sandboxAlone(t *testing.T, body func(t *testing.T)) {
+	t.Helper()
 	if sandboxed() {
 		t.Cleanup(func() {
 			if !t.Failed() {
@@ -117,7 +125,6 @@ func sandbox(t *testing.T, body func(t *testing.T)) {
 		return
 	}
 	testenv.Need(t, os.Geteuid() == 0, "root, to make namespaces")
-	t.Parallel()
 	pattern := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
 	out, err := inSandbox(t.Context(), "-test.v", "-test.timeout=5m", "-test.run="+pattern).CombinedOutput()
 	if err == nil && strings.Contains(string(out), "--- SKIP: "+t.Name()+" (") {

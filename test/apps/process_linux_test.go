@@ -80,7 +80,7 @@ func (p prefix) start(tb testing.TB, line string, args ...string) *process {
 	}()
 	tb.Cleanup(func() {
 		cancel()
-		if <-c.done; tb.Failed() {
+		if <-c.done; tb.Failed() && !c.ProcessState.Success() {
 			tb.Logf("%.200q: %v\n%s", words, c.ProcessState, tail(c.output()))
 		}
 	})
@@ -148,6 +148,21 @@ func eventually(tb testing.TB, what string, holds func() bool) {
 	}
 }
 
+// joinedNetworks returns two network namespaces, with the addresses 198.18.0.1
+// and 198.18.0.2 on the two ends of eth0.
+func joinedNetworks(tb testing.TB) (a, b prefix) {
+	a, b = newNetwork(tb), newNetwork(tb)
+	a.run(tb, "ip link add eth0 mtu 9000 type veth peer name eth0 mtu 9000 netns "+b[len(b)-1])
+	for i, host := range []prefix{a, b} {
+		host.run(tb, fmt.Sprintf("ip address add 198.18.0.%d/24 dev eth0", i+1))
+		host.run(tb, "ip link set eth0 up")
+	}
+	for _, host := range []prefix{a, b} {
+		eventually(tb, "the link has a carrier", func() bool { return strings.Contains(host.run(tb, "ip link show eth0"), "state UP") })
+	}
+	return a, b
+}
+
 // newNetwork returns what runs a command in a new network namespace.
 func newNetwork(tb testing.TB) prefix {
 	holder := prefix{"unshare", "--net"}.start(tb, "sh -c", "ip link set lo up && echo up && exec sleep infinity")
@@ -168,9 +183,9 @@ func processes(name string) (pids []int) {
 	return pids
 }
 
-// carried returns how many bytes an interface has sent.
-func carried(tb testing.TB, name string) int {
-	link, err := netlink.LinkByName(name)
+// carried returns how many bytes the loopback interface has carried.
+func carried(tb testing.TB) int {
+	link, err := netlink.LinkByName("lo")
 	require.NoError(tb, err)
 	return int(link.Attrs().Statistics.TxBytes)
 }
@@ -179,9 +194,9 @@ func carried(tb testing.TB, name string) int {
 // them must have gone some other way than through the loopback interface.
 func offLoopback(tb testing.TB, work func() int) {
 	tb.Helper()
-	before := carried(tb, "lo")
+	before := carried(tb)
 	moved := work()
-	onLoopback := carried(tb, "lo") - before
+	onLoopback := carried(tb) - before
 	tb.Logf("loopback carried %d bytes for a payload of %d", onLoopback, moved)
 	require.Less(tb, onLoopback, moved/4, "bytes on the loopback interface")
 }

@@ -19,8 +19,9 @@ import (
 func TestRedis(t *testing.T) {
 	sandbox(t, func(t *testing.T) {
 		p := nobody().with(wrapped()...)
-		dir := startRedis(t, p)
+		startRedis(t, p)
 		cli := func(command string) string { return strings.TrimSpace(p.run(t, "redis-cli -p 7609 "+command)) }
+		dir := strings.Fields(cli("config get dir"))[1]
 		offLoopback(t, func() int {
 			const requests, size = 50_000, 2000
 			counting := p.start(t, redisBenchmark+fmt.Sprintf(" -c 10 -n %d incr counter", requests))
@@ -167,12 +168,12 @@ func TestSocat(t *testing.T) {
 		t.Run("half close", func(t *testing.T) { offLoopback(t, func() int { return echo("EXEC:cat") }) })
 		t.Run("socket on standard input", func(t *testing.T) { echo("EXEC:cat,nofork") })
 		t.Run("on the ring within 8 MiB", func(t *testing.T) {
-			before := carried(t, "lo")
+			before := carried(t)
 			s := wrapped().serve(t, "socat -u -b 131072 "+listen+" CREATE:"+out)
 			wrapped().run(t, "socat -u -b 131072 OPEN:"+in+" TCP:"+address)
 			s.succeed()
 			requireData(t, out, size)
-			require.Less(t, carried(t, "lo")-before, 8*mib)
+			require.Less(t, carried(t)-before, 8*mib)
 		})
 	})
 }

@@ -4,9 +4,7 @@ package apps
 
 import (
 	"fmt"
-	"os"
 	"path/filepath"
-	"strings"
 	"testing"
 
 	"github.com/smcnet/smcnet/internal/testenv"
@@ -23,10 +21,8 @@ const (
 	pgOptions      = " -h 127.0.0.1 -p 7609 -U test "
 )
 
-func startRedis(tb testing.TB, p prefix) (dir string) {
-	dir = openDir(tb)
-	p.serve(tb, "redis-server --port 7609 --bind 127.0.0.1 --dir "+dir+" --save", "")
-	return dir
+func startRedis(tb testing.TB, p prefix) *process {
+	return p.serve(tb, "redis-server --port 7609 --bind 127.0.0.1 --dir "+openDir(tb)+" --save", "")
 }
 
 // startNginx serves /small and /large. As root, its workers become another user.
@@ -63,18 +59,4 @@ func startPostgres(tb testing.TB, p prefix) {
 	server := p.as(user).serve(tb, postgres(tb, "postgres")+" -D data -F -h 127.0.0.1 -p 7609 -k "+dir)
 	server.await("ready to accept connections")
 	p.run(tb, postgres(tb, "pgbench")+pgOptions+"-i -q postgres")
-}
-
-// cpuTicks returns the processor time of the sandbox's other processes, in hundredths of a second.
-func cpuTicks() (ticks int) {
-	for _, pid := range processes("") {
-		stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
-		_, rest, _ := strings.Cut(string(stat), ") ")
-		var user, system int
-		if fields := strings.Fields(rest); len(fields) > 12 {
-			_, _ = fmt.Sscan(fields[11]+" "+fields[12], &user, &system)
-		}
-		ticks += user + system
-	}
-	return ticks
 }

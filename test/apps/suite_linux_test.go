@@ -3,12 +3,14 @@
 package apps
 
 import (
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/smcnet/smcnet/internal/shim"
 )
@@ -26,13 +28,27 @@ func compileC(tb testing.TB, dir string, flags ...string) string {
 	return program
 }
 
+// once calls create if path is missing. Other test processes wait meanwhile.
+func once(tb testing.TB, path string, create func()) {
+	lock, err := os.Create(path + ".lock")
+	require.NoError(tb, err)
+	defer lock.Close()
+	require.NoError(tb, unix.Flock(int(lock.Fd()), unix.LOCK_EX))
+	if _, err := os.Stat(path); err != nil {
+		create()
+	}
+}
+
 // sanitized builds the shim with ASan and UBSan, and returns the variables that select it.
 func sanitized(tb testing.TB) prefix {
-	cache := openDir(tb)
-	require.NoError(tb, shim.Compile(filepath.Join(cache, shim.FileName()), slices.Concat(warnings, sanitizers)...))
+	cache := bin("sanitized")
+	once(tb, cache, func() {
+		require.NoError(tb, os.Mkdir(cache, 0o755))
+		require.NoError(tb, shim.Compile(filepath.Join(cache, shim.FileName()), slices.Concat(warnings, sanitizers)...))
+	})
 	runtime := strings.TrimSpace(plain.run(tb, "gcc -print-file-name=libasan.so"))
 	// ASan trips over its own marks on the stack of a cancelled thread.
-	known := writeFile(tb, cache+"/suppressions", []byte("interceptor_name:sigaltstack\n"))
+	known := writeFile(tb, openDir(tb)+"/suppressions", []byte("interceptor_name:sigaltstack\n"))
 	// The shim never calls malloc, so any leak would be another program's.
 	return prefix{"env", "SMCRUN_CACHE=" + cache, "LD_PRELOAD=" + runtime, "ASAN_OPTIONS=detect_leaks=0:suppressions=" + known}
 }

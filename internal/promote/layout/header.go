@@ -30,6 +30,10 @@ func Header() string {
 		{"KIND_FOUND", uint64(KindFound)}, {"KIND_RINGS", uint64(KindRings)},
 		{"KIND_LATER", uint64(KindLater)}, {"KIND_NEVER", uint64(KindNever)},
 		{"KIND_RELAY", uint64(KindRelay)}, {"KIND_STAND_IN", uint64(KindStandIn)},
+		{"KIND_CONNECTED", uint64(KindConnected)}, {"KIND_LISTENING", uint64(KindListening)},
+		{"KIND_PAIR", uint64(KindPair)}, {"KIND_DIAL", uint64(KindDial)},
+		{"KIND_LISTEN", uint64(KindListen)}, {"KIND_ACCEPT", uint64(KindAccept)},
+		{"STAND_IN_MAGIC", StandInMagic},
 		{"BELL_WRITES", uint64(BellWrites)}, {"BELL_READS", uint64(BellReads)}, {"BELL_SOCKET", uint64(BellSocket)},
 	} {
 		fmt.Fprintf(&b, "#define %s %dUL\n", c.name, c.value)
@@ -41,7 +45,7 @@ func Header() string {
 	b.WriteString("};\n")
 	for _, t := range []reflect.Type{
 		reflect.TypeFor[Control](), reflect.TypeFor[Hello](), reflect.TypeFor[Address](), reflect.TypeFor[Opening](),
-		reflect.TypeFor[Offer](), reflect.TypeFor[Place](), reflect.TypeFor[Message](),
+		reflect.TypeFor[Offer](), reflect.TypeFor[StandIn](), reflect.TypeFor[Place](), reflect.TypeFor[Message](),
 	} {
 		writeStruct(&b, t)
 	}

@@ -75,7 +75,7 @@ const (
 	// A ring that stays full is frozen, because TCP buffers more and programs
 	// rely on it. The milliseconds if both writers are Stuck, and if not, and
 	// those between a waiting writer's looks.
-	StallBoth  = 100
+	StallBoth  = 250
 	StallOne   = 1000
 	StallCheck = 50
 
@@ -86,17 +86,34 @@ const (
 // A Hello is the first message of a process to its broker.
 type Hello struct {
 	Version uint32
+	Socket  uint32 // the inode of the sender's end, by which its holders can be found
 	Secret  [SecretLen]uint8
 }
 
-// An Offer asks the broker to pair a connection. It carries one end of a new
-// socket pair, the lease, and an O_PATH handle of the TCP socket. The rings are
-// the connection's for as long as the lease is open.
+// An Offer asks the broker to do something for a socket. It carries one end of a
+// new socket pair, the lease. With KindPair comes an O_PATH handle of the TCP
+// socket, and the rings are the connection's for as long as the lease is open.
+// With the other kinds comes the socket itself.
 type Offer struct {
+	Kind          Kind
+	Backlog       int32  // for KindListen
+	Listener      uint32 // for KindAccept: its inode
 	Local, Remote Address
 	Sent          Opening
 	Received      Opening
 }
+
+// A StandIn is the abstract name of a Unix socket that replaces a TCP socket. So
+// the addresses go wherever the socket does.
+type StandIn struct {
+	Magic         uint32 // StandInMagic, whose first byte is 0 in either byte order
+	Family        uint32
+	Local, Remote Address
+	Nonce         [16]uint8
+}
+
+// StandInMagic begins a [StandIn].
+const StandInMagic = 0x00534d00
 
 // An Address is one end of a TCP connection. IPv4 is mapped into IPv6.
 type Address struct {
@@ -127,17 +144,27 @@ type Place struct {
 	Size    uint64 // a power of two
 }
 
-// A Kind says what a [Message] means.
+// A Kind says what a [Message] or an [Offer] means.
 type Kind uint32
 
-// The kinds. Only KindRelay goes to the broker.
+// The kinds of a Message. Only KindRelay goes to the broker.
 const (
-	KindFound   Kind = iota + 1 // the peer has turned up
-	KindRings                   // with the DMBs of Rx and Tx, and the bell
-	KindLater                   // the offer has expired
-	KindNever                   // the connection cannot be paired
-	KindRelay                   // with the TCP socket, whose ring holds bytes that the shim cannot deliver
-	KindStandIn                 // with the socket that replaces it. Holders only peek at this message
+	KindFound     Kind = iota + 1 // the peer has turned up
+	KindRings                     // with the DMBs of Rx and Tx, and the bell
+	KindLater                     // the offer has expired
+	KindNever                     // the connection cannot be paired; also the end of a lease
+	KindRelay                     // with the TCP socket, whose ring holds bytes that the shim cannot deliver
+	KindStandIn                   // with the socket that replaces it. Holders only peek at this message
+	KindConnected                 // the handshake has left the socket connected, as TCP
+	KindListening                 // SMC-R is on offer while the lease is open
+)
+
+// The kinds of an Offer. All but the first are for SMC-R.
+const (
+	KindPair Kind = iota + 16
+	KindDial
+	KindListen
+	KindAccept
 )
 
 // A Bell says how the two ends use the one descriptor that wakes them. It is

@@ -92,6 +92,7 @@ bool attach(struct conn *c, const struct message *m, const int fds[3])
 		return false;
 	c->bell_kind = m->bell;
 	c->found = true;
+	size_window(c, c->object.fd);
 	// Until they are converted, its epoll entries are plain waiters.
 	c->plain[RX]++;
 	c->state = ATTACHED;

@@ -51,11 +51,11 @@
 
 #define REAL_FUNCTIONS(X) \
 	X(accept) X(accept4) X(close) X(connect) X(dup) X(dup2) X(dup3) X(epoll_create) X(epoll_create1) \
-	X(epoll_ctl) X(epoll_pwait) X(execve) X(execvpe) X(_exit) X(fcntl) X(fdopen) X(fexecve) X(getsockopt) \
-	X(ioctl) X(listen) X(poll) X(popen) X(posix_spawn) X(posix_spawn_file_actions_adddup2) X(posix_spawnp) \
-	X(ppoll) X(preadv2) X(pwritev2) X(pselect) X(read) X(readv) X(recv) X(recvfrom) X(recvmmsg) X(recvmsg) X(select) X(send) \
-	X(sendfile) X(sendmmsg) X(sendmsg) X(sendto) X(setsockopt) X(shutdown) X(sigaction) X(socket) \
-	X(splice) X(syscall) X(system) X(write) X(writev)
+	X(epoll_ctl) X(epoll_pwait) X(execve) X(execvpe) X(_exit) X(fcntl) X(fdopen) X(fexecve) X(getpeername) \
+	X(getsockname) X(getsockopt) X(ioctl) X(listen) X(poll) X(popen) X(posix_spawn) \
+	X(posix_spawn_file_actions_adddup2) X(posix_spawnp) X(ppoll) X(preadv2) X(pselect) X(pwritev2) X(read) \
+	X(readv) X(recv) X(recvfrom) X(recvmmsg) X(recvmsg) X(select) X(send) X(sendfile) X(sendmmsg) X(sendmsg) \
+	X(sendto) X(setsockopt) X(shutdown) X(sigaction) X(socket) X(splice) X(syscall) X(system) X(write) X(writev)
 
 #define DECLARE_REAL(name) extern __typeof__(name) *real_##name;
 REAL_FUNCTIONS(DECLARE_REAL)
@@ -73,6 +73,20 @@ void find_real(void);
 #define AT_EXIT(f) __attribute__((cleanup(f)))
 #define LENGTH(array) (sizeof(array) / sizeof((array)[0]))
 #define RELAXED memory_order_relaxed
+
+// libc's MIN and MAX evaluate an argument twice, and ours may be the clock or a
+// word that the peer can change.
+#undef MIN
+#undef MAX
+#define MIN(a, b) PICK(a, <, b, __COUNTER__)
+#define MAX(a, b) PICK(a, >, b, __COUNTER__)
+#define PICK(a, op, b, n) PICK_AS(a, op, b, n)
+#define PICK_AS(a, op, b, n) \
+	({ \
+		const __auto_type first##n = (a) + 0; \
+		const __auto_type second##n = (b) + 0; \
+		first##n op second##n ? first##n : second##n; \
+	})
 
 static inline void restore_errno(const int *saved) { errno = *saved; }
 #define KEEP_ERRNO const int kept_errno AT_EXIT(restore_errno) = errno
@@ -116,10 +130,12 @@ extern PER_THREAD volatile struct signal_counts signal_counts;
 // settings.c
 
 struct settings {
-	bool active;     // there is a broker
-	bool debug;      // SMC_DEBUG
-	bool eager;      // no trial, and wait for the pairing: for tests
-	pid_t pid;       // differs from getpid() in a vfork child
+	bool active;        // there is a broker
+	bool debug;         // SMC_DEBUG
+	bool eager;         // no trial, and wait for the pairing: for tests
+	bool smcr;          // --smcr
+	_Atomic bool blind; // the program has an io_uring, so no connection is followed
+	pid_t pid;          // differs from getpid() in a vfork child
 	_Atomic int broker; // hidden
 };
 extern struct settings settings;

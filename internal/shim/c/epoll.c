@@ -229,7 +229,7 @@ int shim_epoll_ctl(int epoll, int op, int fd, struct epoll_event *event)
 		expose(fd);
 	bool valid = op == EPOLL_CTL_DEL || (event && (op == EPOLL_CTL_ADD || op == EPOLL_CTL_MOD));
 	CONN_OF(c, fd);
-	if (!c || !valid)
+	if (!c || !valid || c->listens)
 		return REAL(epoll_ctl)(epoll, op, fd, event);
 	SET_OF(s, epoll);
 	if (!s || (op != EPOLL_CTL_DEL && event->events & EPOLLEXCLUSIVE)) {

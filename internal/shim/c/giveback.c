@@ -20,11 +20,7 @@ void stay_plain(struct conn *c)
 	unlock(&table_lock);
 }
 
-static bool is_socket_of(const struct conn *c, int fd)
-{
-	struct stat status;
-	return SYS(fstat, fd, &status) == 0 && status.st_ino == c->inode && S_ISSOCK(status.st_mode);
-}
+static bool is_socket_of(const struct conn *c, int fd) { return inode_of(fd) == c->inode; }
 
 static void copy_option(int from, int to, int option)
 {
@@ -34,28 +30,41 @@ static void copy_option(int from, int to, int option)
 		SYS(setsockopt, to, SOL_SOCKET, option, &value, len);
 }
 
+// copy_settings gives a stand-in the socket's timeouts, and of its flags O_NONBLOCK.
+void copy_settings(int fd, long flags, int stand_in)
+{
+	SYS(fcntl, stand_in, F_SETFL, flags & O_NONBLOCK);
+	copy_option(fd, stand_in, SO_RCVTIMEO);
+	copy_option(fd, stand_in, SO_SNDTIMEO);
+}
+
+// take_stand_in puts it behind each of the connection's descriptors, and closes
+// it. Without one the connection is reset. It needs table_lock.
+void take_stand_in(struct conn *c, int stand_in)
+{
+	const bool move_entries = stand_in >= 0 && !in_vfork();
+	if (move_entries)
+		lift_entries(c);
+	EACH_FD(fd, c) {
+		if (!is_socket_of(c, fd))
+			continue;
+		if (stand_in >= 0)
+			SYS(dup3, stand_in, fd, SYS(fcntl, fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
+		else
+			break_connection(c, fd);
+	}
+	if (move_entries)
+		restore_entries(c, true);
+	SYS(close, stand_in);
+}
+
 // let_go takes this process off the rings of a connection that was given back.
 static void let_go(struct conn *c)
 {
 	lock(&table_lock);
-	const bool vforked = in_vfork();
-	if (c->state == ATTACHED && c->shared->relayed) {
-		int stand_in = peek_stand_in(c);
-		if (!vforked && stand_in >= 0)
-			lift_entries(c);
-		EACH_FD(fd, c) {
-			if (!is_socket_of(c, fd))
-				continue;
-			if (stand_in >= 0)
-				SYS(dup3, stand_in, fd, SYS(fcntl, fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
-			else
-				break_connection(c, fd);
-		}
-		if (!vforked && stand_in >= 0)
-			restore_entries(c, true);
-		SYS(close, stand_in);
-	}
-	if (!vforked) // its parent does this for itself
+	if (c->state == ATTACHED && c->shared->relayed)
+		take_stand_in(c, peek_stand_in(c));
+	if (!in_vfork()) // its parent does this for itself
 		stay_plain(c);
 	unlock(&table_lock);
 }
@@ -70,12 +79,13 @@ static bool finished(const struct conn *c)
 	return producer & FROZEN && (s->fin_seen || c->tx.control->consumer == (producer & COUNT_MASK)) && !s->reset;
 }
 
-// still_attached brings a connection up to date, at the start of a call.
-bool still_attached(struct conn *c, int fd)
+// keeps_rings brings a connection up to date. A call that has moved bytes keeps
+// even finished rings, and with them the place where owe_error can put an error.
+bool keeps_rings(struct conn *c, int fd, bool partial)
 {
 	if (c->state != ATTACHED)
 		return false;
-	if (!finished(c) && !c->shared->given_back) {
+	if ((partial || !finished(c)) && !c->shared->given_back) {
 		announce_ready(c, fd);
 		return true;
 	}
@@ -97,9 +107,7 @@ static void leave_rings(struct conn *c, int fd, enum reason reason)
 		long flags = SYS(fcntl, fd, F_GETFL); // before the broker changes them
 		int stand_in = rx_unread(c) ? request_relay(c, fd, rx_before(c)) : -1;
 		if (stand_in >= 0) {
-			SYS(fcntl, stand_in, F_SETFL, flags & O_NONBLOCK);
-			copy_option(fd, stand_in, SO_RCVTIMEO);
-			copy_option(fd, stand_in, SO_SNDTIMEO);
+			copy_settings(fd, flags, stand_in);
 			SYS(close, stand_in);
 			s->relayed = true;
 		} else if (rx_unread(c)) {
@@ -120,6 +128,8 @@ void give_back(int fd, enum reason reason)
 		return;
 	KEEP_ERRNO;
 	lock(&table_lock);
+	if (c->listens) // its next holder may not know what CLC is
+		stop_answering(fd);
 	if (c->state != ATTACHED) {
 		stay_plain(c);
 	} else if (is_socket_of(c, fd)) { // in a vfork child it may be something else by now

@@ -5,7 +5,7 @@
 #include <sys/resource.h>
 
 // The kernel's table is an array, which every fork copies.
-#define HIGHEST_BASE 4096
+#define HIGHEST_BASE 4096UL
 
 static struct object marker = {.kind = HIDDEN};
 static _Atomic int *owners[MAX_FDS]; // guarded by table_lock; where each number is stored
@@ -16,9 +16,9 @@ static int copy_high(int fd)
 	struct rlimit limit;
 	if (getrlimit(RLIMIT_NOFILE, &limit) < 0)
 		return -1;
-	rlim_t soft = MIN(limit.rlim_cur, MAX_FDS);
+	rlim_t soft = MIN(limit.rlim_cur, (rlim_t)MAX_FDS);
 	if (soft <= HIGHEST_BASE && limit.rlim_max > soft) {
-		struct rlimit raised = {MIN(limit.rlim_max, MAX_FDS), limit.rlim_max};
+		struct rlimit raised = {MIN(limit.rlim_max, (rlim_t)MAX_FDS), limit.rlim_max};
 		if (prlimit(0, RLIMIT_NOFILE, &raised, &limit) == 0) {
 			int copy = (int)SYS(fcntl, fd, F_DUPFD_CLOEXEC, soft);
 			setrlimit(RLIMIT_NOFILE, &limit);

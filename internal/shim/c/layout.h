@@ -17,7 +17,7 @@
 #define PACE_FOUND_US 10000UL
 #define PACE_REST_MS 3000UL
 #define ROOM_SHARE 4UL
-#define STALL_BOTH_MS 100UL
+#define STALL_BOTH_MS 250UL
 #define STALL_ONE_MS 1000UL
 #define STALL_CHECK_MS 50UL
 #define WANTS 1UL
@@ -30,6 +30,13 @@
 #define KIND_NEVER 4UL
 #define KIND_RELAY 5UL
 #define KIND_STAND_IN 6UL
+#define KIND_CONNECTED 7UL
+#define KIND_LISTENING 8UL
+#define KIND_PAIR 16UL
+#define KIND_DIAL 17UL
+#define KIND_LISTEN 18UL
+#define KIND_ACCEPT 19UL
+#define STAND_IN_MAGIC 5459200UL
 #define BELL_WRITES 1UL
 #define BELL_READS 2UL
 #define BELL_SOCKET 3UL
@@ -75,11 +82,13 @@ _Static_assert(offsetof(struct control, reason) == 148, "layout");
 
 struct hello {
 	uint32_t version;
+	uint32_t socket;
 	uint8_t secret[32];
 };
-_Static_assert(sizeof(struct hello) == 36, "layout");
+_Static_assert(sizeof(struct hello) == 40, "layout");
 _Static_assert(offsetof(struct hello, version) == 0, "layout");
-_Static_assert(offsetof(struct hello, secret) == 4, "layout");
+_Static_assert(offsetof(struct hello, socket) == 4, "layout");
+_Static_assert(offsetof(struct hello, secret) == 8, "layout");
 
 struct address {
 	uint8_t ip[16];
@@ -100,16 +109,36 @@ _Static_assert(offsetof(struct opening, len) == 0, "layout");
 _Static_assert(offsetof(struct opening, bytes) == 4, "layout");
 
 struct offer {
+	uint32_t kind;
+	int32_t backlog;
+	uint32_t listener;
 	struct address local;
 	struct address remote;
 	struct opening sent;
 	struct opening received;
 };
-_Static_assert(sizeof(struct offer) == 120, "layout");
-_Static_assert(offsetof(struct offer, local) == 0, "layout");
-_Static_assert(offsetof(struct offer, remote) == 24, "layout");
-_Static_assert(offsetof(struct offer, sent) == 48, "layout");
-_Static_assert(offsetof(struct offer, received) == 84, "layout");
+_Static_assert(sizeof(struct offer) == 132, "layout");
+_Static_assert(offsetof(struct offer, kind) == 0, "layout");
+_Static_assert(offsetof(struct offer, backlog) == 4, "layout");
+_Static_assert(offsetof(struct offer, listener) == 8, "layout");
+_Static_assert(offsetof(struct offer, local) == 12, "layout");
+_Static_assert(offsetof(struct offer, remote) == 36, "layout");
+_Static_assert(offsetof(struct offer, sent) == 60, "layout");
+_Static_assert(offsetof(struct offer, received) == 96, "layout");
+
+struct stand_in {
+	uint32_t magic;
+	uint32_t family;
+	struct address local;
+	struct address remote;
+	uint8_t nonce[16];
+};
+_Static_assert(sizeof(struct stand_in) == 72, "layout");
+_Static_assert(offsetof(struct stand_in, magic) == 0, "layout");
+_Static_assert(offsetof(struct stand_in, family) == 4, "layout");
+_Static_assert(offsetof(struct stand_in, local) == 8, "layout");
+_Static_assert(offsetof(struct stand_in, remote) == 32, "layout");
+_Static_assert(offsetof(struct stand_in, nonce) == 56, "layout");
 
 struct place {
 	uint64_t control;

@@ -4,7 +4,7 @@
 
 #include <sys/un.h>
 
-#define RELAY_TIMEOUT (10 * SECOND)
+#define ANSWER_TIMEOUT (20 * SECOND) // longer than any handshake
 #define MAX_RIGHTS 3
 
 union rights {
@@ -65,6 +65,7 @@ void connect_broker(const char *address)
 	memcpy(name.sun_path + 1, rest + SECRET_LEN + 2, len);
 
 	int fd = (int)SYS(socket, AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+	hello.socket = (uint32_t)inode_of(fd);
 	struct ucred peer;
 	socklen_t peer_len = sizeof peer;
 	if (SYS(connect, fd, &name, offsetof(struct sockaddr_un, sun_path) + 1 + len) == 0 &&
@@ -73,26 +74,6 @@ void connect_broker(const char *address)
 		hide(fd, &settings.broker);
 	else
 		close_all(&fd, 1);
-}
-
-static bool get_address(long call, int fd, struct address *address)
-{
-	union {
-		struct sockaddr_in v4;
-		struct sockaddr_in6 v6;
-	} name = {0};
-	socklen_t len = sizeof name;
-	if (REAL(syscall)(call, fd, &name, &len) < 0)
-		return false;
-	address->port = ntohs(name.v4.sin_port);
-	if (name.v4.sin_family == AF_INET6) {
-		memcpy(address->ip, &name.v6.sin6_addr, sizeof address->ip);
-		address->scope = name.v6.sin6_scope_id;
-	} else {
-		address->ip[10] = address->ip[11] = 0xff;
-		memcpy(address->ip + 12, &name.v4.sin_addr, 4);
-	}
-	return true;
 }
 
 // open_handle returns a descriptor that proves we hold the socket, but that
@@ -108,32 +89,37 @@ static int open_handle(int fd)
 	return (int)SYS(openat, AT_FDCWD, path, O_PATH | O_CLOEXEC);
 }
 
+// open_lease sends an offer with a descriptor, and returns its lease or -1.
+int open_lease(const struct offer *offer, int fd)
+{
+	int pair[2];
+	if (SYS(socketpair, AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) < 0)
+		return -1;
+	const int fds[] = {pair[1], fd};
+	const bool sent = send_with(settings.broker, offer, sizeof *offer, fds, LENGTH(fds));
+	KEEP_ERRNO;
+	close_all(pair + sent, LENGTH(pair) - sent);
+	return sent ? pair[0] : -1;
+}
+
 bool send_offer(struct conn *c, int fd)
 {
-	struct offer offer = {.sent = c->opening[TX], .received = c->opening[RX]};
+	struct offer offer = {.kind = KIND_PAIR, .sent = c->opening[TX], .received = c->opening[RX]};
 	struct tcp_counts tcp;
-	struct stat status;
-	if (!tcp_counts(fd, &tcp) || !tcp.established || SYS(fstat, fd, &status) < 0 ||
-	    !get_address(SYS_getsockname, fd, &offer.local) || !get_address(SYS_getpeername, fd, &offer.remote))
+	if (!tcp_counts(fd, &tcp) || !tcp.established || !get_address(SYS_getsockname, fd, &offer.local) ||
+	    !get_address(SYS_getpeername, fd, &offer.remote))
 		return false;
 	if (port_excluded(offer.local.port) || port_excluded(offer.remote.port)) {
 		debug(fd, "stays on TCP: its port is excluded");
 		stay_plain(c);
 		return false;
 	}
-	c->inode = status.st_ino;
-
-	int pair[2];
-	if (SYS(socketpair, AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) < 0)
-		return false;
-	int fds[] = {pair[1], open_handle(fd)};
-	bool sent = hide(pair[0], &c->lease) && fds[1] >= 0 &&
-		    send_with(settings.broker, &offer, sizeof offer, fds, LENGTH(fds));
-	close_all(fds, LENGTH(fds));
-	if (!sent) {
+	c->inode = inode_of(fd);
+	const int handle = open_handle(fd);
+	const bool sent = handle >= 0 && hide(open_lease(&offer, handle), &c->lease);
+	close_all(&handle, 1);
+	if (!sent)
 		debug(fd, "stays on TCP for now: no broker, no /proc or too few descriptors");
-		close_hidden(&c->lease);
-	}
 	return sent;
 }
 
@@ -169,15 +155,31 @@ int peek_stand_in(const struct conn *c)
 	return receive_message(c->lease, &m, fds, MSG_PEEK) && m.kind == KIND_STAND_IN ? fds[0] : -1;
 }
 
-// request_relay hands the socket to the broker, and returns the stand-in or -1.
-int request_relay(struct conn *c, int fd, uint64_t before)
+static void await_message(int lease)
 {
-	struct message m = {.kind = KIND_RELAY, .before = before, .taken = c->shared->consumed};
-	if (!send_with(c->lease, &m, sizeof m, &fd, 1))
-		return -1;
-	struct pollfd p = {.fd = c->lease, .events = POLLIN};
-	struct timespec timeout = to_timespec(RELAY_TIMEOUT);
+	struct pollfd p = {.fd = lease, .events = POLLIN};
+	struct timespec timeout = to_timespec(ANSWER_TIMEOUT);
 	while (SYS(ppoll, &p, 1, &timeout, NULL, 0) < 0 && errno == EINTR)
 		;
+}
+
+// await_answer returns the kind of the next message, and sets *fd to its descriptor or -1.
+uint32_t await_answer(int lease, int *fd)
+{
+	struct message m = {.kind = KIND_NEVER};
+	int fds[MAX_RIGHTS];
+	await_message(lease);
+	receive_message(lease, &m, fds, 0);
+	*fd = fds[0];
+	return m.kind;
+}
+
+// request_relay hands the socket to the broker, and returns the stand-in or -1.
+int request_relay(const struct conn *c, int fd, uint64_t before)
+{
+	const struct message m = {.kind = KIND_RELAY, .before = before, .taken = c->shared->consumed};
+	if (!send_with(c->lease, &m, sizeof m, &fd, 1))
+		return -1;
+	await_message(c->lease);
 	return peek_stand_in(c);
 }

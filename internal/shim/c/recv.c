@@ -187,7 +187,7 @@ ssize_t conn_recv(struct conn *c, int fd, struct buffer *b, int flags)
 			*b = start;
 			total = 0;
 		}
-		if (!still_attached(c, fd)) {
+		if (!keeps_rings(c, fd, total > 0)) {
 			if (!begin_plain(&call, c, RX))
 				continue;
 			n = recv_plain(c, fd, b, flags, &whole);
@@ -212,8 +212,12 @@ ssize_t conn_recv(struct conn *c, int fd, struct buffer *b, int flags)
 			break;
 		}
 	}
-	if (total == 0 && n < 0)
+	if (n < 0 && total == 0)
 		return -1;
+	if (n == 0 && total == 0 && c->owed_error)
+		return fail(take_owed_error(c));
+	if (n < 0)
+		owe_error(c);
 	errno = saved_errno;
 	return total;
 }

@@ -53,11 +53,18 @@ uint64_t rx_before(const struct conn *c)
 	return start > received ? start - received : 0;
 }
 
+// A program that shrinks its send buffer wants to feel a slow reader early.
+void size_window(const struct conn *c, int fd)
+{
+	const int small = 32 << 10;
+	c->shared->window = get_option(fd, SOL_SOCKET, SO_SNDBUF) <= small ? MIN(c->tx.size, (uint64_t)small) : c->tx.size;
+}
+
 bool tx_on_ring(const struct conn *c) { return c->shared->tx_started && !(c->tx.control->producer & FROZEN); }
 
 bool tx_full(const struct conn *c)
 {
-	const uint64_t most = c->tx.size - c->tx.size / ROOM_SHARE;
+	const uint64_t size = c->shared->window, most = size - size / ROOM_SHARE;
 	// The remembered cursor saves a look at the reader's cache line.
 	if (c->shared->produced - c->shared->known_consumed <= most)
 		return false;

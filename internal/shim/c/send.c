@@ -3,7 +3,7 @@
 
 // CHUNK is the most that is copied before the reader is told, so that its copy
 // overlaps ours.
-#define CHUNK (32 << 10)
+#define CHUNK (32UL << 10)
 #define BOUNCE (16 << 10)
 
 // A source is a buffer, or else a part of a file.
@@ -67,7 +67,8 @@ static void guard(const struct conn *c, int fd)
 static uint64_t ring_room(const struct conn *c, uint64_t cursor, size_t want)
 {
 	struct shared *s = c->shared;
-	if (c->tx.size - (cursor - s->known_consumed) < MIN(want, c->tx.size / ROOM_SHARE + CHUNK)) {
+	const uint64_t size = s->window;
+	if (cursor - s->known_consumed + MIN(want, size / ROOM_SHARE + CHUNK) > size) {
 		uint64_t consumed = c->tx.control->consumer;
 		if (cursor - consumed > c->tx.size) {
 			freeze(c, TX, REASON_CORRUPT);
@@ -75,7 +76,7 @@ static uint64_t ring_room(const struct conn *c, uint64_t cursor, size_t want)
 		}
 		atomic_store_explicit(&s->known_consumed, consumed, RELAXED);
 	}
-	return c->tx.size - (cursor - s->known_consumed);
+	return size - MIN(size, cursor - s->known_consumed);
 }
 
 // to_ring returns -1 only if a file cannot be read.
@@ -148,6 +149,8 @@ static ssize_t try_send(const struct conn *c, int fd, struct source *source, int
 		start_ring(c, fd);
 	if (tx_on_ring(c))
 		guard(c, fd);
+	else if (s->tx_started && c->tx.control->consumer != s->produced)
+		note_fin(c, fd); // the peer may have closed with those bytes unread
 	bool on_ring = tx_on_ring(c);
 	if (on_ring)
 		n = to_ring(c, source);
@@ -193,7 +196,9 @@ static uint64_t sent_by_tcp(const struct conn *c) { return c->bytes[TX] + (c->st
 
 static ssize_t send_source(struct conn *c, int fd, struct source *source, int flags)
 {
-	const int saved_errno = errno;
+	const int saved_errno = errno, owed = take_owed_error(c);
+	if (owed)
+		return fail(owed);
 	struct blocking blocking = begin_blocking();
 	ssize_t total = 0, n = 0;
 	while (source->left) {
@@ -201,7 +206,7 @@ static ssize_t send_source(struct conn *c, int fd, struct source *source, int fl
 		const int these = flags | (total ? MSG_NOSIGNAL : 0); // a short count comes without SIGPIPE
 		bool full;
 		advance(c, fd);
-		bool attached = still_attached(c, fd);
+		bool attached = keeps_rings(c, fd, total > 0);
 		if (attached) {
 			pthread_testcancel();
 			n = try_send(c, fd, source, these, total > 0, &full);
@@ -221,8 +226,10 @@ static ssize_t send_source(struct conn *c, int fd, struct source *source, int fl
 			break;
 		}
 	}
-	if (total == 0 && n < 0)
+	if (n < 0 && total == 0)
 		return -1;
+	if (n < 0)
+		owe_error(c);
 	errno = saved_errno;
 	return total;
 }

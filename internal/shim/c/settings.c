@@ -14,7 +14,7 @@ static void exclude_ports(const char *list)
 		char *end;
 		unsigned long first = strtoul(list, &end, 10);
 		unsigned long last = *end == '-' ? strtoul(end + 1, &end, 10) : first;
-		for (unsigned long port = first; port <= MIN(last, 65535); port++)
+		for (unsigned long port = first; port <= MIN(last, 65535UL); port++)
 			excluded[port / 8] |= 1 << port % 8;
 		list = *end == ',' ? end + 1 : NULL;
 	}
@@ -43,6 +43,7 @@ __attribute__((constructor)) static void start(void)
 	settings.pid = getpid();
 	settings.debug = is_on("SMC_DEBUG");
 	settings.eager = is_on("SMCRUN_EAGER");
+	settings.smcr = is_on("SMCRUN_SMCR");
 	exclude_ports(getenv("SMCRUN_EXCLUDE"));
 	connect_broker(getenv("SMCRUN_BROKER"));
 	if (settings.broker >= 0) {

@@ -51,6 +51,8 @@ int close_visible(unsigned first, unsigned last, int flags);
 //
 //	TRIAL <-> OFFERED -> ATTACHED
 //	  \----------\----------\----> PLAIN
+//
+// The only PLAIN ones that stay in the table are the listeners that offer SMC-R.
 enum state { TRIAL, OFFERED, ATTACHED, PLAIN };
 
 enum direction { RX, TX };
@@ -74,6 +76,7 @@ struct shared {
 	_Atomic uint64_t sent;     // by TCP before the ring
 	_Atomic uint64_t produced; // into the ring
 	_Atomic uint64_t known_consumed; // the peer's cursor when last read
+	_Atomic uint64_t window;   // the most that may be unread
 	_Atomic bool tx_started;
 	_Atomic unsigned fills;       // how often the ring was found full
 	_Atomic int64_t full_since;   // or 0
@@ -98,6 +101,8 @@ struct conn {
 	_Atomic unsigned calls;
 	_Atomic unsigned next_step; // the call at which to offer, or to look for the answer
 	_Atomic bool found;         // the peer has offered too
+	_Atomic int owed_error;     // see owe_error
+	bool listens;
 	struct opening opening[2];
 	struct holders *holders; // guarded by table_lock; NULL if it was never forked
 	_Atomic int *holder_count;
@@ -131,6 +136,8 @@ struct plain_call {
 bool begin_plain(struct plain_call *, struct conn *, enum direction);
 void end_plain(struct plain_call *);
 void count_plain(struct conn *, enum direction, const struct iovec *, size_t n);
+void owe_error(struct conn *);
+int take_owed_error(struct conn *);
 void advance(struct conn *, int fd);
 void pace(struct conn *, int fd, uint64_t before, uint64_t after);
 void hurry(int fd);
@@ -138,10 +145,27 @@ void hurry(int fd);
 // lease.c: talking to the broker.
 
 void connect_broker(const char *address);
+int open_lease(const struct offer *, int fd);
+uint32_t await_answer(int lease, int *fd);
 bool send_offer(struct conn *, int fd);
 void read_answer(struct conn *);
-int request_relay(struct conn *, int fd, uint64_t before);
+int request_relay(const struct conn *, int fd, uint64_t before);
 int peek_stand_in(const struct conn *);
+
+// address.c
+
+bool to_address(const struct sockaddr *, socklen_t, struct address *);
+socklen_t from_address(const struct address *, uint32_t family, struct sockaddr *, socklen_t room);
+bool get_address(long call, int fd, struct address *);
+bool is_stand_in(int fd, struct stand_in *);
+ino_t inode_of(int fd);
+
+// smcr.c: handshakes with other hosts.
+
+bool smcr_connect(int fd, const struct sockaddr *, socklen_t);
+bool smcr_listen(int fd, int backlog);
+bool smcr_accept(int listener, int fd);
+void stop_answering(int listener);
 
 // attach.c: mapping the rings.
 
@@ -164,6 +188,7 @@ void note_cpu(const struct conn *);
 bool peer_elsewhere(const struct conn *);
 uint64_t rx_unread(const struct conn *);
 uint64_t rx_before(const struct conn *);
+void size_window(const struct conn *, int fd);
 bool tx_on_ring(const struct conn *);
 bool tx_full(const struct conn *);
 void note_full(const struct conn *);
@@ -184,6 +209,7 @@ struct tcp_counts {
 	uint64_t written, arrived;
 };
 bool tcp_counts(int fd, struct tcp_counts *);
+int get_option(int fd, int level, int option);
 int tcp_unread(int fd);
 int tcp_events(int fd);
 
@@ -268,12 +294,15 @@ void expose(int fd);
 
 // giveback.c: going back to TCP.
 
-bool still_attached(struct conn *, int fd);
+bool keeps_rings(struct conn *, int fd, bool partial);
+static inline bool still_attached(struct conn *c, int fd) { return keeps_rings(c, fd, false); }
 void give_back(int fd, enum reason);
 void give_back_inherited(void);
 void give_back_all(enum reason);
 void give_back_rights(const struct msghdr *);
 void stay_plain(struct conn *);
+void copy_settings(int fd, long flags, int stand_in);
+void take_stand_in(struct conn *, int stand_in);
 
 // fork.c: who else holds a connection.
 

@@ -110,7 +110,7 @@ void track(int fd, enum kind kind)
 		return;
 	KEEP_ERRNO;
 	lock(&table_lock);
-	table_put(fd, kind == CONN && fd <= STDERR_FILENO ? NULL : new_object(kind));
+	table_put(fd, kind == CONN && (fd <= STDERR_FILENO || settings.blind) ? NULL : new_object(kind));
 	unlock(&table_lock);
 }
 

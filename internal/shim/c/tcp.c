@@ -22,6 +22,14 @@ bool tcp_counts(int fd, struct tcp_counts *counts)
 	return true;
 }
 
+int get_option(int fd, int level, int option)
+{
+	int value = -1;
+	socklen_t len = sizeof value;
+	SYS(getsockopt, fd, level, option, &value, &len);
+	return value;
+}
+
 int tcp_unread(int fd)
 {
 	int n = 0;

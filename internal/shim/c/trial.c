@@ -36,6 +36,19 @@ void count_plain(struct conn *c, enum direction direction, const struct iovec *i
 		c->next_step = 0;
 }
 
+// owe_error is for a call that returns a short count because errno is the
+// connection's end. The kernel would have kept that for the next call, but has
+// reported it to us, who made one call of several.
+void owe_error(struct conn *c)
+{
+	if (errno == ECONNRESET && c->state == ATTACHED)
+		c->shared->reset = true;
+	else if (errno == ECONNRESET || errno == ETIMEDOUT)
+		c->owed_error = errno;
+}
+
+int take_owed_error(struct conn *c) { return c->owed_error ? atomic_exchange(&c->owed_error, 0) : 0; }
+
 static void step(struct conn *c, int fd)
 {
 	KEEP_ERRNO;

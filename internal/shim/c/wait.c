@@ -2,7 +2,7 @@
 #include "shim.h"
 
 #define SPIN (50 * US)
-#define MAX_BACKOFF 64
+#define MAX_BACKOFF 64U
 
 // After a spin in vain a thread skips some, and more each time.
 static PER_THREAD unsigned backoff, skips;

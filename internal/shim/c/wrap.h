@@ -7,6 +7,7 @@
 	__attribute__((visibility("default"))) type wrap_##name(__VA_ARGS__) __asm__(#name)
 
 DECLARE(int, sendmmsg, int, struct mmsghdr *, unsigned, int);
+DECLARE(int, accept4, int, struct sockaddr *, socklen_t *, int);
 DECLARE(int, close_range, unsigned, unsigned, int);
 DECLARE(int, dup, int);
 DECLARE(int, dup2, int, int);

@@ -167,7 +167,7 @@ WRAP(ssize_t, sendmsg, int fd, const struct msghdr *msg, int flags)
 
 WRAP(int, sendmmsg, int fd, struct mmsghdr *msgs, unsigned count, int flags)
 {
-	count = MIN(count, IOV_MAX);
+	count = MIN(count, (unsigned)IOV_MAX);
 	if (kind_of(fd) != CONN || !msgs) {
 		for (unsigned i = 0; msgs && i < count; i++)
 			give_back_rights(&msgs[i].msg_hdr);

@@ -2,6 +2,19 @@
 // A write that comes this way needs nothing: the guard sees it.
 #include "wrap.h"
 
+// Nothing that goes through an io_uring can be seen. libuv wants one only to batch
+// epoll_ctl, and does as well without.
+static bool allow_io_uring(void)
+{
+	if (!settings.active)
+		return true;
+	if (dlsym(RTLD_DEFAULT, "uv_run"))
+		return false;
+	settings.blind = true;
+	give_back_all(REASON_UNSEEN);
+	return true;
+}
+
 // It reads six arguments however many were passed, as libc's does.
 WRAP(long, syscall, long number, ...)
 {
@@ -19,6 +32,12 @@ WRAP(long, syscall, long number, ...)
 			return fail(EBADF);
 		forget(fd);
 		break;
+	case SYS_io_uring_setup:
+		if (!allow_io_uring())
+			return fail(ENOSYS);
+		break;
+	case SYS_accept4:
+		return wrap_accept4(fd, (void *)a[1], (void *)a[2], (int)a[3]);
 	case SYS_close_range:
 		return wrap_close_range((unsigned)a[0], (unsigned)a[1], (int)a[2]);
 	case SYS_dup:

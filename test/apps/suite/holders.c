@@ -1,6 +1,7 @@
 // Copies of a socket, and code that the shim cannot follow.
 #include "suite.h"
 
+#include <netinet/tcp.h>
 #include <sys/resource.h>
 
 static char buf[256];
@@ -120,6 +121,17 @@ CASE(unseen_writer)
 	get(p.b, "ABCDE");
 }
 
+CASE(peek_across_ring_and_tcp)
+{
+	struct pair p = warm_pair();
+	put(p.a, "ring");
+	dprintf(p.a, "tcp");
+	put(p.a, "!");
+	EQ(recv(p.b, buf, sizeof buf, MSG_PEEK), 8);
+	EQ(strcmp(buf, "ringtcp!"), 0);
+	get(p.b, "ringtcp!");
+}
+
 CASE(raw_read)
 {
 	struct pair p = warm_pair();
@@ -139,6 +151,41 @@ CASE(stdio_with_unread_data)
 	fclose(f);
 	get(p.a, "answer");
 	EQ(read(p.a, buf, 1), 0);
+}
+
+CASE(relay_keeps_addresses_and_options)
+{
+	for (int family = AF_INET; family; family = family == AF_INET ? AF_INET6 : 0) {
+		struct pair p = fresh_pair(family);
+		struct sockaddr_storage before[2] = {0}, after[2] = {0};
+		socklen_t len = sizeof *before, len_after = len;
+		int value = 1;
+		warm(p);
+		EQ(getsockname(p.a, (struct sockaddr *)before, &len) | getpeername(p.a, (struct sockaddr *)(before + 1), &len), 0);
+		put(p.b, "unread");
+		FILE *f = fdopen(p.a, "r");
+		EQ(getsockname(p.a, (struct sockaddr *)after, &len_after), 0);
+		EQ(getpeername(p.a, (struct sockaddr *)(after + 1), &len_after), 0);
+		EQ(len_after, len);
+		EQ(memcmp(before, after, sizeof before), 0);
+		EQ(setsockopt(p.a, IPPROTO_TCP, TCP_NODELAY, &value, sizeof value), 0);
+		len = sizeof value;
+		EQ(getsockopt(p.a, SOL_SOCKET, SO_DOMAIN, &value, &len), 0);
+		EQ(value, family);
+		get(p.a, "unread");
+		fclose(f);
+	}
+}
+
+// The io_uring need not come about: the attempt is what the shim sees.
+CASE(io_uring_ends_the_rings)
+{
+	struct pair p = warm_pair();
+	uint64_t parameters[32] = {0};
+	put(p.a, "unread");
+	syscall(SYS_io_uring_setup, 1, parameters);
+	get(p.b, "unread");
+	TRUE(!on_ring(p.a, p.b));
 }
 
 CASE(relay_keeps_epoll_and_flags)

@@ -133,6 +133,36 @@ CASE(both_write_before_reading)
 	get_pattern(p.b, 0, MIB);
 }
 
+CASE(small_send_buffer)
+{
+	struct pair p = warm_pair();
+	const int small = 4096;
+	EQ(setsockopt(p.a, SOL_SOCKET, SO_SNDBUF, &small, sizeof small), 0);
+	uint64_t n = fill_up(p.a);
+	TRUE(n < 200000);
+	get_pattern(p.b, 0, n);
+	EQ(on_ring(p.a, p.b), shimmed);
+}
+
+static void *put_mib(void *fd)
+{
+	put_pattern(*(int *)fd, 0, MIB);
+	return NULL;
+}
+
+CASE(pause_with_both_ways_full)
+{
+	struct pair p = warm_pair();
+	pthread_t t;
+	uint64_t n = fill_up(p.a);
+	pthread_create(&t, NULL, put_mib, &p.b);
+	usleep(350000); // long enough for two writers that both keep waiting
+	get_pattern(p.b, 0, n);
+	get_pattern(p.a, 0, MIB);
+	pthread_join(t, NULL);
+	EQ(on_ring(p.a, p.b) + on_ring(p.b, p.a), 2 * shimmed);
+}
+
 CASE(send_file)
 {
 	struct pair p = warm_pair();
@@ -199,13 +229,39 @@ CASE(close_with_unread_data_resets)
 	FAILS(send(p.b, "x", 1, MSG_NOSIGNAL), EPIPE);
 }
 
+static void reset(int fd)
+{
+	setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
+	close(fd);
+}
+
+// The shim makes several calls of a long one, and a reset can meet any of them.
+CASE(reset_after_a_short_count)
+{
+	static char big[16 * MIB];
+	const int piece = 256 << 10;
+	for (int warmed = 0; warmed < 2; warmed++) {
+		struct pair p = warmed ? warm_pair() : fresh_pair(AF_INET);
+		put_pattern(p.b, 0, piece);
+		pthread_t t = when_blocked(reset, p.b);
+		TRUE(recv(p.a, big, sizeof big, MSG_WAITALL) > 0);
+		FAILS(read(p.a, buf, 1), ECONNRESET);
+		pthread_join(t, NULL);
+
+		p = warmed ? warm_pair() : fresh_pair(AF_INET);
+		t = when_blocked(reset, p.b);
+		TRUE(write(p.a, big, sizeof big) > 0);
+		FAILS(send(p.a, "x", 1, MSG_NOSIGNAL), ECONNRESET);
+		pthread_join(t, NULL);
+	}
+}
+
 CASE(linger_zero_resets)
 {
 	struct pair p = warm_pair();
 	int error;
 	socklen_t len = sizeof error;
-	setsockopt(p.a, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
-	close(p.a);
+	reset(p.a);
 	EQ(await(p.b, POLLIN), POLLIN | POLLERR | POLLHUP);
 	EQ(getsockopt(p.b, SOL_SOCKET, SO_ERROR, &error, &len), 0);
 	EQ(error, ECONNRESET);

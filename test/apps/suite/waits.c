@@ -67,6 +67,14 @@ CASE(select_sets_and_timeout)
 	FAILS(select(FD_SETSIZE, &reads, NULL, NULL, NULL), EBADF);
 }
 
+// The deadline passes while the call is under way.
+CASE(tiny_timeouts)
+{
+	struct pair p = warm_pair();
+	for (long ns = 0; ns < 3000; ns++)
+		EQ(ppoll(&(struct pollfd){.fd = p.a, .events = POLLIN}, 1, &(struct timespec){0, ns}, NULL), 0);
+}
+
 CASE(epoll_level)
 {
 	struct pair p = fresh_pair(AF_INET);

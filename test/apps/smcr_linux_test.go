@@ -1,0 +1,76 @@
+//go:build apps
+
+package apps
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/smcnet/smcnet/status"
+)
+
+// tcpSegments returns how many TCP segments a network namespace has received.
+func tcpSegments(t *testing.T, host prefix) int {
+	return int(figure(t, host.run(t, "nstat --ignore --noupdate --zeros TcpInSegs"), `TcpInSegs\s+(\d+)`))
+}
+
+// Discovery gives a server only 20 ms to answer, so this test has the machine to itself.
+func TestSMCR(t *testing.T) {
+	sandboxAlone(t, func(t *testing.T) {
+		a, b := joinedNetworks(t)
+		a, b = a.with("env", "SMC_PNET=eth0=TEST"), b.with("env", "SMC_PNET=eth0=TEST")
+		remote := func(host prefix) end { return end{prefix: host.with(wrapped("--smcr")...)} }
+		// One stack at a time can have an address's RoCE port.
+		run := func(name string, body func(t *testing.T)) {
+			t.Run(name, body)
+			awaitBrokers(t, 0)
+		}
+		for name, c := range map[string]struct {
+			server, client end
+			smcr           bool
+		}{
+			"both wrapped": {remote(a), remote(b), true},
+			"Go client":    {remote(a), end{b, true}, true},
+			"Go server":    {end{a, true}, remote(b), true},
+			"plain client": {remote(a), end{prefix: b}, false},
+			"plain server": {end{prefix: a}, remote(b), false},
+		} {
+			run(name, func(t *testing.T) {
+				before := tcpSegments(t, a)
+				said := echo(t, c.server, c.client, "198.18.0.1")
+				require.Equal(t, c.smcr, tcpSegments(t, a)-before < 30, said)
+			})
+		}
+		run("refused", func(t *testing.T) {
+			client := remote(b).start(t, "socat - TCP:198.18.0.1:7609")
+			require.Equal(t, 1, client.status())
+			require.Contains(t, client.output(), "Connection refused")
+		})
+		run("local connections are still promoted", func(t *testing.T) {
+			before := carried(t)
+			echo(t, end{prefix: wrapped("--smcr")}, end{prefix: wrapped("--smcr")}, "127.0.0.1")
+			require.Less(t, carried(t)-before, 2*8*mib)
+		})
+		run("redis", func(t *testing.T) {
+			server := remote(a).serve(t, "redis-server --port 7609 --protected-mode no --dir "+openDir(t)+" --save", "")
+			before := tcpSegments(t, a)
+			out := remote(b).run(t, "sh -c", redisBenchmark+" -h 198.18.0.1 -c 5 -n 5000 incr n && redis-cli -h 198.18.0.1 -p 7609 get n && "+
+				"redis-cli -h 198.18.0.1 -p 7609 client info")
+			require.Regexp(t, `\n5000\nid=\d+ addr=198.18.0.2:\d+ laddr=198.18.0.1:7609`, out)
+			require.Less(t, tcpSegments(t, a)-before, 500)
+			require.False(t, server.ended())
+		})
+		run("killed broker", func(t *testing.T) {
+			server := remote(a).serve(t, python+" testdata/end.py serve 198.18.0.1 wait")
+			broker := processes("smcrun-broker")
+			client := remote(b).start(t, python+" testdata/end.py dial 198.18.0.1 wait")
+			client.await("warm")
+			server.await("warm")
+			require.Equal(t, status.SMCR, connections(t, server)[0].Mode)
+			kill(t, broker...)
+			require.Equal(t, "warm\nConnectionResetError\n", server.succeed())
+			require.Equal(t, "warm\nConnectionResetError\n", client.succeed())
+		})
+	})
+}

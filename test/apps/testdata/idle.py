@@ -1,0 +1,23 @@
+"""Opens COUNT connections to redis, talks until each is on its rings, and sleeps."""
+
+import resource
+import signal
+import socket
+import sys
+
+from tcp import carried
+
+_, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+sockets = [socket.create_connection(("127.0.0.1", 7609)) for _ in range(int(sys.argv[1]))]
+for first in range(0, len(sockets), 50):
+    waiting = sockets[first : first + 50]
+    while waiting:
+        before = [carried(s) for s in waiting]
+        for s in waiting:
+            s.sendall(b"PING\r\n")
+        for s in waiting:
+            assert s.recv(7, socket.MSG_WAITALL) == b"+PONG\r\n"
+        waiting = [s for s, counts in zip(waiting, before) if carried(s) != counts]
+print("idle", flush=True)
+signal.pause()
