@@ -109,6 +109,9 @@ func fallback(own, peer clc.Diagnosis) *status.Fallback {
 	if peer != 0 {
 		return &status.Fallback{Code: uint32(peer), ByPeer: true, Reason: "the peer declined: " + peer.Explain()}
 	}
+	if own == clc.DiagPeerNoSMC {
+		return &status.Fallback{Code: uint32(own), Reason: "the peer sent no SMC option: if it uses smcnet, set SMC_TCP_OPTION=1 there"}
+	}
 	return &status.Fallback{Code: uint32(own), Reason: own.Explain()}
 }
 

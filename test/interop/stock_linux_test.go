@@ -69,6 +69,7 @@ func TestPatched(t *testing.T) {
 			require.Equal(t, 1, strings.Count(out, "first=true"), out)
 		}
 		t.Run("kernel offers SMC-D", func(t *testing.T) { bothWays(t, software, kernel, contacts) })
+		t.Run("smcctl", testSmcctl)
 
 		lab.Guest1.Run(t, "smc-peer ueid -") // which leaves only v1
 		t.Run("v1", func(t *testing.T) {
