@@ -74,8 +74,11 @@ type stalls struct {
 // countWrite counts a Write that has moved n bytes.
 func (s *Stream) countWrite(n int) {
 	c := &s.tx.counts
+	if n == 0 { // perhaps after Close, when the counts are read without a lock
+		return
+	}
 	if n <= rmb.MinSize/2 {
-		c.sizes[0] += oneIf(n > 0)
+		c.sizes[0]++
 		return
 	}
 	c.sizes[tally.Bucket(n)]++

@@ -6,6 +6,7 @@ import (
 	"io"
 	"log/slog"
 	"net"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -124,6 +125,7 @@ func exchange(t *testing.T, s *Stack, l net.Listener, mode Mode, size int) {
 	if !assert.NoError(t, err) {
 		return
 	}
+	defer client.Write([]byte{0}) //nolint:errcheck // it fails, and must not touch the counts
 	defer client.Close()
 	server, err := l.Accept()
 	if !assert.NoError(t, err) {
@@ -169,5 +171,23 @@ func TestLog(t *testing.T) {
 	all := logOf(t, slog.LevelDebug, use)
 	for message, n := range map[string]int{"connected": 3, "closed": 3, "link group made": 1, "link group ended": 1} {
 		assert.Equal(t, n, strings.Count(all, `msg="smc: `+message+`"`), all)
+	}
+}
+
+// BenchmarkWriteAndRead never waits, so counting is a larger part of it than of any real work.
+func BenchmarkWriteAndRead(b *testing.B) {
+	s := newTestStack(b, Config{})
+	client, server := connect(b, s, listenOn(b, s))
+	require.Equal(b, ModeSMCD, client.Info().Mode)
+	for _, size := range []int{64, 16 << 10, 64 << 10} {
+		b.Run(strconv.Itoa(size), func(b *testing.B) {
+			p := make([]byte, size)
+			for b.Loop() {
+				_, _ = client.Write(p) // Read would fail too
+				if n, err := server.Read(p); n != size {
+					b.Fatal(n, err)
+				}
+			}
+		})
 	}
 }
