@@ -171,7 +171,9 @@ func (b *book) claim(in *intent, c *Candidate) {
 	delete(b.held, c.pair)
 	b.unindex(in)
 	in.claim, c.intent = c, in
-	c.deadline = time.Now().Add(proposalLimit)
+	if c.deadline = time.Now().Add(proposalLimit); in.from.reach == Network {
+		c.deadline = time.Now().Add(distantLimit)
+	}
 	in.sendClaim()
 }
 

@@ -234,7 +234,7 @@ func (c *Client) forgetLater(a *Announcement) {
 	now := time.Now()
 	a.spent = now
 	for n, other := range c.pending {
-		if !other.spent.IsZero() && now.Sub(other.spent) > 2*proposalLimit {
+		if !other.spent.IsZero() && now.Sub(other.spent) > distantLimit+proposalLimit {
 			delete(c.pending, n)
 		}
 	}

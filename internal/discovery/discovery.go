@@ -69,6 +69,7 @@ const (
 	sharedPatience = 50 * time.Millisecond  // where a plain listener may have taken the connection
 	holdLimit      = 250 * time.Millisecond // for the Announce that says whose a connection is
 	proposalLimit  = 6 * time.Second        // as in Linux
+	distantLimit   = time.Minute            // instead, where an outage can hold up the data and the Withdraw of a live connection
 	intentLifetime = 10 * time.Second
 	firstRetry     = 3 * time.Millisecond
 )

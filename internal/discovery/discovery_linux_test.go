@@ -151,6 +151,25 @@ func TestBusyListenerRefuses(t *testing.T) {
 	}
 }
 
+// The client has not heard the Claim, and goes on as TCP while the network is down.
+func TestClaimFromAnotherHostOutlastsAnOutage(t *testing.T) {
+	r := newRig(t)
+	conn, _ := r.dial(r.tcp.Addr(), true)
+	local, remote := addresses(conn)
+	from := &origin{reach: Network, socket: new(net.UDPConn), addr: local}
+	r.listener.mu.Lock()
+	for _, k := range []kind{kindIntent, kindAnnounce} {
+		r.listener.receive(from, message{kind: k, nonce: 1, client: local, server: remote})
+	}
+	r.listener.mu.Unlock()
+	c, err := r.accept()
+	require.NoError(t, err)
+	assert.Greater(t, time.Until(c.deadline), distantLimit/2)
+	r.write(conn, []byte("hello"))
+	_, err = c.Await()
+	assert.ErrorIs(t, err, ErrWithdrawn)
+}
+
 // After a Claim that crossed a Withdraw, the program's data may look like anything.
 func TestFirstBytesOfAClaimedConnection(t *testing.T) {
 	whole := func(p []byte) []byte { return p }

@@ -23,6 +23,7 @@ var longAgo = time.Unix(1, 0)
 type exchange struct {
 	conn     net.Conn
 	stop     func() bool
+	limit    time.Duration // for each of the server's steps
 	received int64
 	patient  bool // the next timeout is forgiven
 
@@ -31,7 +32,7 @@ type exchange struct {
 }
 
 func begin(ctx context.Context, conn net.Conn) *exchange {
-	x := &exchange{conn: conn}
+	x := &exchange{conn: conn, limit: serverLimit}
 	x.stop = context.AfterFunc(ctx, func() { x.setDeadline(longAgo, true) })
 	return x
 }
@@ -66,7 +67,7 @@ func (x *exchange) Read(p []byte) (int, error) {
 }
 
 // extend gives the server's next step its time.
-func (x *exchange) extend() { x.setDeadline(time.Now().Add(serverLimit), false) }
+func (x *exchange) extend() { x.setDeadline(time.Now().Add(x.limit), false) }
 
 // await reads the client's next message.
 func (x *exchange) await() (clc.Message, error) {

@@ -22,6 +22,11 @@ const (
 	clientLimit  = 4 * time.Second // for the whole handshake, so that the client gives up first
 	prepareLimit = 2 * time.Second // for reserving a buffer, which leaves time to decline
 
+	// distantLimit replaces serverLimit for our own client on another host. Its
+	// Dial has returned once it has sent its last message, which an outage can
+	// delay. If it gives up instead, it resets the connection.
+	distantLimit = time.Minute
+
 	release = 1 // v2.1
 )
 
@@ -44,6 +49,8 @@ type Handshake struct {
 	Marker [8]byte
 	// Foreign says that the peer asked by the TCP option, and may be a kernel.
 	Foreign bool
+	// Distant says that the peer is one of our stacks on another host.
+	Distant bool
 	// Answering, if set, is called before the server's Accept or Decline. From
 	// then on the client may be done once it has sent more than n bytes.
 	Answering func(n int64)

@@ -215,6 +215,17 @@ func TestLateConfirm(t *testing.T) {
 	}
 }
 
+func TestOutageAfterADistantClientHasFinished(t *testing.T) {
+	simulate(t, func(w world) {
+		w.server.Distant = true
+		w.connect()
+		_, server := w.handshake(edit(func(*clc.Confirm) { time.Sleep(distantLimit - time.Second) }))
+		assert.NotNil(w, server.Stream, server.err)
+		_, server = w.handshake(edit(func(*clc.Confirm) { time.Sleep(distantLimit + time.Second) }))
+		assert.ErrorIs(w, server.err, os.ErrDeadlineExceeded)
+	})
+}
+
 func TestLateAccept(t *testing.T) {
 	simulate(t, func(w world) {
 		client, server := w.handshake(edit(func(*clc.Accept) { time.Sleep(clientLimit + time.Second) }))

@@ -18,6 +18,9 @@ import (
 func (h *Handshake) Answer(ctx context.Context, conn net.Conn) (Result, error) {
 	x := begin(ctx, conn)
 	defer x.end()
+	if h.Distant {
+		x.limit = distantLimit
+	}
 	m, err := x.await()
 	proposal, ok := m.(*clc.Proposal)
 	if !ok {
