@@ -35,6 +35,8 @@ type endpoint struct {
 	role   linkgroup.Role
 	serial uint64 // orders listings
 	plain  plainMeter
+
+	linkTimedOut bool // during this very handshake
 }
 
 func newConn(e *endpoint) *Conn {

@@ -21,7 +21,7 @@ func (e *endpoint) handshake(agreement *discovery.Agreement) *negotiate.Handshak
 	eids := s.eids.Load()
 	h.UEIDs = eids.user
 	if agreement != nil {
-		h.Marker = agreement.Marker()
+		h.Marker, h.Distant = agreement.Marker(), agreement.Reach == discovery.Network
 	}
 	if s.smcd && agreement != nil && agreement.Reach != discovery.Network {
 		if device, err := s.ismDevice(); err != nil {
@@ -34,7 +34,7 @@ func (e *endpoint) handshake(agreement *discovery.Agreement) *negotiate.Handshak
 		}
 	}
 	if s.smcr {
-		variant, err := s.smcrVariant(e.tcp, h.Foreign)
+		variant, err := e.smcrVariant(h.Foreign)
 		if err == nil {
 			h.Variants = append(h.Variants, variant)
 		}
@@ -52,6 +52,7 @@ func (e *endpoint) settle(ctx context.Context, side func(context.Context, net.Co
 		return err
 	case result.Stream == nil:
 		e.info = fallback(result.Fallback)
+		e.linkTimedOut = clc.Diagnosis(e.info.Diagnosis) == clc.DiagTimeoutCL && !errors.Is(result.Fallback, errStillSilent)
 		return nil
 	}
 	e.stream, e.roce, e.info = result.Stream, result.RoCE, Info{Mode: ModeSMCD, FirstContact: result.FirstContact}

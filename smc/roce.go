@@ -17,7 +17,7 @@ import (
 	"github.com/smcnet/smcnet/rdma"
 )
 
-// silenceMemory is how long SMC-R is not tried with a host whose link did not
+// silenceMemory is how long SMC-R is not tried with a peer whose link did not
 // come up, since each try delays a connection by seconds.
 const silenceMemory = time.Minute
 
@@ -33,13 +33,13 @@ type roce struct {
 	watchers sync.WaitGroup // one for each connection
 
 	mu     sync.Mutex
-	silent map[netip.Addr]time.Time // guarded by mu; when a link to that host timed out
+	silent map[netip.AddrPort]time.Time // guarded by mu; when a link to that peer timed out
 
 	interfaces map[rdma.Device]string // guarded by mu
 }
 
 func (s *Stack) openRoCE() (err error) {
-	s.roce.silent = map[netip.Addr]time.Time{}
+	s.roce.silent = map[netip.AddrPort]time.Time{}
 	s.roce.interfaces = map[rdma.Device]string{}
 	s.roce.groups, err = linkgroup.NewRoCE(linkgroup.RoCEConfig{Budget: s.budget, PeerID: s.identity.PeerID, Tap: &s.tap})
 	if err == nil && s.smcr && s.unavailable() == nil {
@@ -107,9 +107,9 @@ func (s *Stack) onPNET(remote netip.Addr) (source netip.Addr, ok bool) {
 func hostOf(a net.Addr) netip.Addr { return a.(*net.TCPAddr).AddrPort().Addr().Unmap() }
 
 // smcrVariant returns SMC-R for a connection, or why it cannot be had.
-func (s *Stack) smcrVariant(tcp *net.TCPConn, foreign bool) (negotiate.Variant, error) {
-	remote := hostOf(tcp.RemoteAddr())
-	f, route, err := s.route(hostOf(tcp.LocalAddr()), remote)
+func (e *endpoint) smcrVariant(foreign bool) (negotiate.Variant, error) {
+	s, remote := e.stack, e.remotePeer()
+	f, route, err := s.route(hostOf(e.tcp.LocalAddr()), remote.Addr())
 	if err != nil {
 		return nil, &linkgroup.DeclineError{Diagnosis: clc.DiagNoSMCRDev, Err: err}
 	}
@@ -124,18 +124,26 @@ func (s *Stack) smcrVariant(tcp *net.TCPConn, foreign bool) (negotiate.Variant, 
 	}, nil
 }
 
-// noteSilence remembers the peer's host if its link has just timed out.
+// remotePeer is a server's address and port, or a client's address. One process
+// that is stopped or dies must not cost its whole host SMC-R.
+func (e *endpoint) remotePeer() netip.AddrPort {
+	remote := e.tcp.RemoteAddr().(*net.TCPAddr)
+	if e.role == linkgroup.Server {
+		return netip.AddrPortFrom(hostOf(remote), 0)
+	}
+	return netip.AddrPortFrom(hostOf(remote), uint16(remote.Port))
+}
+
+// noteSilence remembers the peer if its link has just timed out.
 func (e *endpoint) noteSilence() {
-	if clc.Diagnosis(e.info.Diagnosis) != clc.DiagTimeoutCL {
+	if !e.linkTimedOut {
 		return
 	}
-	r, host := &e.stack.roce, hostOf(e.tcp.RemoteAddr())
+	r := &e.stack.roce
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	maps.DeleteFunc(r.silent, func(_ netip.Addr, t time.Time) bool { return time.Since(t) >= silenceMemory })
-	if _, known := r.silent[host]; !known {
-		r.silent[host] = time.Now()
-	}
+	maps.DeleteFunc(r.silent, func(_ netip.AddrPort, t time.Time) bool { return time.Since(t) >= silenceMemory })
+	r.silent[e.remotePeer()] = time.Now()
 }
 
 // watch tells an SMC-R connection when its TCP connection ends. That is how a

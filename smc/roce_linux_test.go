@@ -1,0 +1,47 @@
+package smc
+
+import (
+	"context"
+	"net"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/smcnet/smcnet/clc"
+	"github.com/smcnet/smcnet/internal/negotiate"
+	"github.com/smcnet/smcnet/linkgroup"
+)
+
+func TestSilenceIsHeldAgainstOneServerForOneMinute(t *testing.T) {
+	s, err := NewStack(Config{PNET: map[string]string{"lo": "TEST"}})
+	require.NoError(t, err)
+	defer s.Close(t.Context())
+	dial := func() *endpoint {
+		l, err := net.Listen("tcp", "127.0.0.1:0")
+		require.NoError(t, err)
+		t.Cleanup(func() { l.Close() })
+		c, err := net.Dial("tcp", l.Addr().String())
+		require.NoError(t, err)
+		t.Cleanup(func() { c.Close() })
+		return &endpoint{stack: s, tcp: c.(*net.TCPConn), role: linkgroup.Client}
+	}
+	e := dial()
+	fallBack := func(reason error) {
+		require.NoError(t, e.settle(t.Context(), func(context.Context, net.Conn) (negotiate.Result, error) {
+			return negotiate.Result{Fallback: reason}, nil
+		}))
+		e.noteSilence()
+	}
+	fallBack(&negotiate.PeerDeclinedError{Diagnosis: clc.DiagTimeoutCL})
+	_, remembered := e.smcrVariant(false)
+	require.ErrorIs(t, remembered, errStillSilent)
+	_, err = dial().smcrVariant(false)
+	assert.NoError(t, err, "another port")
+
+	// The minute ends during a handshake that began within it.
+	s.roce.silent[e.remotePeer()] = s.roce.silent[e.remotePeer()].Add(-silenceMemory)
+	fallBack(remembered)
+	_, err = e.smcrVariant(false)
+	assert.NoError(t, err)
+}
