@@ -1,0 +1,56 @@
+package smc
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/smcnet/smcnet/internal/discovery"
+)
+
+// Clients agree on SMC and then say nothing, until one is turned away.
+func TestHandshakeLimit(t *testing.T) {
+	stack, err := NewStack(Config{})
+	require.NoError(t, err)
+	defer func() { assert.NoError(t, stack.Close(t.Context())) }()
+	listener, err := (&ListenConfig{Stack: stack}).Listen(t.Context(), "tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	l := listener.(*Listener)
+	handshakes := func() (n int) {
+		l.update(func() { n = l.handshakes })
+		return n
+	}
+	client, err := discovery.NewClient("", nil)
+	require.NoError(t, err)
+	var a *discovery.Announcement
+	dialer := net.Dialer{ControlContext: func(ctx context.Context, _, address string, socket syscall.RawConn) error {
+		a = client.Announce(ctx, socket, netip.Addr{}, netip.MustParseAddrPort(address))
+		return nil
+	}}
+	dialled := 0
+	for ; err == nil; dialled++ {
+		require.Less(t, dialled, 4*maxHandshakes)
+		c, dialErr := dialer.Dial("tcp", l.Addr().String())
+		require.NoError(t, dialErr)
+		defer c.Close()
+		_, err = a.Await(t.Context(), c.(*net.TCPConn))
+		require.LessOrEqual(t, handshakes(), maxHandshakes)
+	}
+	require.ErrorIs(t, err, discovery.ErrBusy)
+	require.Greater(t, dialled, min(maxHandshakes, cap(l.slots)))
+	c, err := l.Accept()
+	require.NoError(t, err)
+	assert.Equal(t, ModeTCP, c.(*Conn).Info().Mode)
+
+	client.Close()
+	require.Eventually(t, func() bool { return handshakes() == 0 }, 20*time.Second, time.Millisecond)
+	c, err = (&Dialer{Stack: stack}).Dial("tcp", l.Addr().String())
+	require.NoError(t, err)
+	assert.Equal(t, ModeSMCD, c.(*Conn).Info().Mode)
+}
