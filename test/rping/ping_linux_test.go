@@ -166,12 +166,15 @@ func host(t *testing.T, command string) {
 }
 
 // drop discards the RoCE packets that match an nftables expression, both ways.
+// It spares the DREQ, which Linux does not repeat once rping has exited.
 func drop(t *testing.T, match string) {
+	const dreq = "@th,64,8 0x64 @th,352,16 0x15" // the opcode of a datagram, and the attribute
 	t.Cleanup(func() { host(t, "nft delete table inet rping") })
 	host(t, "nft add table inet rping")
 	for _, hook := range []string{"prerouting", "postrouting"} {
 		host(t, fmt.Sprintf(`nft 'add chain inet rping %[1]s { type filter hook %[1]s priority 0; }
-			add rule inet rping %[1]s udp dport 4791 %[2]s drop'`, hook, match))
+			add rule inet rping %[1]s udp dport 4791 %[3]s accept
+			add rule inet rping %[1]s udp dport 4791 %[2]s drop'`, hook, match, dreq))
 	}
 }
 
