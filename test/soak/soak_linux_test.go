@@ -4,6 +4,7 @@ package soak
 
 import (
 	"flag"
+	"maps"
 	"math/rand/v2"
 	"net"
 	"os"
@@ -25,6 +26,9 @@ var (
 	connections = flag.Int("connections", 2000, "short connections, besides the other traffic")
 	seed        = flag.Uint64("seed", 1, "of the faults and the traffic")
 )
+
+// longRun outlasts what a stack remembers about its peers.
+const longRun = 5 * time.Minute
 
 func TestMain(m *testing.M) {
 	peer.Main(new(Worker), new(Crowd))
@@ -68,12 +72,21 @@ func TestSoak(t *testing.T) {
 	s.all("Begin")
 
 	began := time.Now()
+	var halfway map[string]int
 	for turn, reported := 0, began; time.Since(began) < *duration; turn++ {
 		s.pause(400 * time.Millisecond)
 		[]func(){s.kill, s.stop, s.failLink, s.losePackets}[turn%4]()
-		if counts := s.counts(); time.Since(reported) > 30*time.Second {
+		if counts := s.counts(); time.Since(reported) > time.Minute {
 			reported = time.Now()
-			t.Logf("%v: %v; %s holds %+v", time.Since(began).Round(time.Second), counts, cast[0].Name, s.usage(0))
+			t.Logf("%v: %d SMC-D, %d SMC-R, %d TCP, %d short; %s holds %+v", time.Since(began).Round(time.Second),
+				counts["SMC-D"], counts["SMC-R"], counts["TCP"], counts[countShort], cast[0].Name, s.usage(0))
+		} else if time.Since(began) < *duration/2 {
+			halfway = counts
+		}
+	}
+	if counts := s.counts(); *duration >= longRun {
+		for _, mode := range []string{"SMC-D", "SMC-R"} {
+			assert.Greater(t, counts[mode]-halfway[mode], halfway[mode]/10, "%s has died out", mode)
 		}
 	}
 	for _, h := range s.hosts {
@@ -83,13 +96,16 @@ func TestSoak(t *testing.T) {
 	s.all("Unlisten")
 
 	counts := s.counts()
-	t.Logf("faults: %v; sessions: %v", s.faults, counts)
+	t.Logf("faults: %v", s.faults)
+	for _, what := range slices.Sorted(maps.Keys(counts)) {
+		t.Logf("%12d %s", counts[what], what)
+	}
 	for _, what := range []string{"SMC-D", "SMC-R", "TCP", countProxied, countSelf, countAborted} {
 		assert.Positive(t, counts[what], what)
 	}
 	assert.Equal(t, *connections, counts[countShort])
 	// Empty link groups are kept for a minute, which only a long run has the time to wait for.
-	if *duration >= 2*time.Minute {
+	if *duration >= longRun {
 		s.returnToBaseline(3*time.Minute, func(u *Usage) { u.Goroutines, u.Descriptors = u.Goroutines+25, u.Descriptors+25 })
 	}
 	s.all("Shutdown")

@@ -53,13 +53,14 @@ type Worker struct {
 
 // Counts, besides those named after a mode, which are of completed sessions.
 const (
-	countShort   = "short"
-	countProxied = "proxied"
-	countSelf    = "to itself"
-	countBroken  = "broken by a kill"
-	countAborted = "aborted"
-	countNoDial  = "dials failed"
-	countBytes   = "bytes"
+	countShort    = "short"
+	countProxied  = "proxied"
+	countSelf     = "to itself"
+	countBroken   = "broken by a kill"
+	countAborted  = "aborted"
+	countNoDial   = "dials failed in "
+	countFallback = "TCP because " // and the start of the reason
+	countBytes    = "bytes"
 )
 
 func (w *Worker) count(what string, n int) {
@@ -122,12 +123,15 @@ func (w *Worker) dial(i int) *smc.Conn {
 	target := w.job.Targets[i]
 	c, err := smc.DialTimeout("tcp", target.Address, hangLimit)
 	if err == nil {
+		if reason := c.(*smc.Conn).Info().Fallback; reason != "" {
+			w.count(fmt.Sprintf("%s%.50s", countFallback, reason), 1)
+		}
 		return c.(*smc.Conn)
 	}
 	if err.(net.Error).Timeout() || !target.Mortal && target.Host == w.job.Targets[w.job.Self].Host { //nolint:errorlint // always an OpError
 		w.fatal("dialling %s: %v", target.Name, err)
 	}
-	w.count(countNoDial, 1)
+	w.count(fmt.Sprint(countNoDial, errors.Unwrap(err)), 1)
 	time.Sleep(20 * time.Millisecond)
 	return nil
 }
@@ -187,7 +191,7 @@ func (w *Worker) session(i int, h header) bool {
 	}()
 	switch err := h.ask(c); {
 	case err != nil && !h.excused(mode, err):
-		w.fatal("asking %s for %+v over %v: %v", targets[i].Name, h, mode, err)
+		w.fatal("asking %s for %+v over %+v: %v", targets[i].Name, h, c.Info(), err)
 	case err != nil:
 		w.count(countBroken, 1)
 	case h.Abort:
