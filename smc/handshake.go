@@ -45,8 +45,7 @@ func (e *endpoint) handshake(agreement *discovery.Agreement) *negotiate.Handshak
 
 // settle runs one side of a handshake, records its end, and passes its error on.
 func (e *endpoint) settle(ctx context.Context, side func(context.Context, net.Conn) (negotiate.Result, error)) error {
-	conn := &clcConn{Conn: e.tcp, endpoint: e}
-	result, err := side(ctx, conn)
+	result, err := side(ctx, &clcConn{Conn: e.tcp, endpoint: e})
 	switch {
 	case err != nil:
 		return err
@@ -60,7 +59,6 @@ func (e *endpoint) settle(ctx context.Context, side func(context.Context, net.Co
 		e.info.Mode = ModeSMCR
 	}
 	e.info.ReadBuffer, e.info.PeerBuffer = e.stream.BufferSizes()
-	e.stream.Introduce(conn.peer(result.FirstContact))
 	return nil
 }
 

@@ -10,7 +10,6 @@ import (
 	"github.com/smcnet/smcnet/internal/control"
 	"github.com/smcnet/smcnet/internal/trace"
 	"github.com/smcnet/smcnet/linkgroup"
-	"github.com/smcnet/smcnet/status"
 )
 
 // startLog logs the changes of links and link groups until stop. They happen
@@ -118,7 +117,6 @@ type clcConn struct {
 	net.Conn
 	endpoint *endpoint
 	partial  []byte
-	last     []byte // the latest that came whole
 }
 
 func (c *clcConn) Write(p []byte) (int, error) {
@@ -133,8 +131,8 @@ func (c *clcConn) Read(p []byte) (int, error) {
 	n, err := c.Conn.Read(p)
 	if c.partial = append(c.partial, p[:n]...); n > 0 {
 		if length, err := clc.Length(c.partial); err == nil && length == len(c.partial) {
-			c.last, c.partial = c.partial, nil
-			c.saw(false, c.last, &c.endpoint.stack.stats.Handshakes.CLCReceived)
+			c.saw(false, c.partial, &c.endpoint.stack.stats.Handshakes.CLCReceived)
+			c.partial = c.partial[:0]
 		}
 	}
 	return n, err
@@ -146,24 +144,5 @@ func (c *clcConn) saw(sent bool, message []byte, counter *uint64) {
 		e := c.endpoint.event(trace.CLC)
 		e.Sent, e.Bytes = sent, message
 		s.tap.Emit(e)
-	}
-}
-
-// peer returns what the Accept or Confirm of a first contact said, or else nil.
-func (c *clcConn) peer(firstContact bool) *status.Peer {
-	if !firstContact {
-		return nil
-	}
-	m, _ := clc.Parse(c.last) // the handshake has checked it
-	a, _ := m.(*clc.Accept)
-	if confirm, ok := m.(*clc.Confirm); ok {
-		a = (*clc.Accept)(confirm)
-	}
-	if a == nil || a.Version < 2 {
-		return nil
-	}
-	return &status.Peer{
-		HostName: a.Contact.HostName.String(), OS: a.Contact.OS.String(), Release: int(a.Contact.Release),
-		EID: a.EID.String(), Direct: a.Contact.Direct,
 	}
 }

@@ -37,6 +37,14 @@ func (s *Stack) snapshot(connections bool) status.Snapshot {
 	snapshot := status.Snapshot{Time: time.Now(), Settings: s.describeSettings()}
 	s.mu.Lock()
 	conns, listeners := slices.Collect(maps.Keys(s.conns)), slices.Collect(maps.Keys(s.listeners))
+	s.mu.Unlock()
+	var open int64
+	for _, e := range conns {
+		if e.notePromotion(); e.stream == nil && !e.plain.promoted.Load() {
+			open++
+		}
+	}
+	s.mu.Lock()
 	for _, e := range conns {
 		s.collect(e)
 	}
@@ -44,7 +52,10 @@ func (s *Stack) snapshot(connections bool) status.Snapshot {
 	snapshot.Stats.Fallbacks = slices.Clone(s.stats.Fallbacks)
 	s.mu.Unlock()
 
+	snapshot.Stats.TCP.Connections.Open = open
+	promoted := snapshot.Stats.SMCD
 	s.ismGroups.Describe(&snapshot)
+	tally.Add(&snapshot.Stats.SMCD, &promoted)
 	s.roce.groups.Describe(&snapshot)
 	s.nameNetworks(&snapshot)
 	for _, l := range listeners {
@@ -148,6 +159,7 @@ func (i Info) fallback() status.Fallback {
 type plainMeter struct {
 	sent, received atomic.Uint64
 	forgotten      atomic.Bool // the stack no longer comes to collect
+	promoted       atomic.Bool // when last looked at, so that its new bytes count as SMC-D
 
 	collected struct{ sent, received uint64 } // guarded by stack.mu
 }
@@ -162,9 +174,18 @@ func (e *endpoint) count(counter *atomic.Uint64, n int64) {
 	}
 }
 
+func (e *endpoint) notePromotion() {
+	if e.promotion != nil && !e.plain.forgotten.Load() {
+		e.plain.promoted.Store(e.currentInfo().Mode == ModeSMCD)
+	}
+}
+
 // collect brings the totals up to date with a connection. It needs mu.
 func (s *Stack) collect(e *endpoint) {
 	m, total := &e.plain, &s.stats.TCP.Traffic
+	if m.promoted.Load() {
+		total = &s.stats.SMCD.Traffic
+	}
 	sent, received := m.sent.Load(), m.received.Load()
 	total.Tx.Bytes += sent - m.collected.sent
 	total.Rx.Bytes += received - m.collected.received
@@ -178,7 +199,6 @@ func (s *Stack) countAdopted(e *endpoint) (first bool) {
 		return false
 	}
 	kinds := len(s.stats.Fallbacks)
-	s.stats.TCP.Connections.Open++
 	tally.AddFallback(&s.stats, status.FallbackCount{Fallback: e.info.fallback(), Role: e.role.String(), Count: 1})
 	return len(s.stats.Fallbacks) > kinds
 }
@@ -186,7 +206,6 @@ func (s *Stack) countAdopted(e *endpoint) (first bool) {
 // countForgotten needs mu.
 func (s *Stack) countForgotten(e *endpoint) {
 	if e.stream == nil {
-		s.stats.TCP.Connections.Open--
 		e.plain.forgotten.Store(true)
 		s.collect(e)
 	}

@@ -83,6 +83,16 @@ func TestAFallbacksCopiesAreCounted(t *testing.T) {
 	}
 }
 
+func TestAPromotedConnectionCountsAsSMCD(t *testing.T) {
+	a, b := promotedPair(t)
+	before := countersOf(a.stack, ModeSMCD)
+	require.True(t, byRing(t, a, b))
+	assert.EqualValues(t, 1, before.Connections.Open)
+	assert.Zero(t, countersOf(a.stack, ModeTCP).Connections.Open)
+	require.NoError(t, a.Close())
+	assert.Equal(t, before.Traffic.Tx.Bytes+1, countersOf(a.stack, ModeSMCD).Traffic.Tx.Bytes)
+}
+
 func TestTotalsNeverFallWhileConnectionsComeAndGo(t *testing.T) {
 	const workers, rounds, size = 4, 25, 20_000
 	for mode, config := range configs {

@@ -140,6 +140,7 @@ func (s *Stack) adopt(e *endpoint) {
 }
 
 func (s *Stack) forget(e *endpoint) {
+	e.notePromotion()
 	s.mu.Lock()
 	_, known := s.conns[e]
 	if known {

@@ -34,7 +34,7 @@ critical (Crit) while a link group would not survive its loss.`,
 			}
 			return s.list(cmd, func(answers []control.Answer) error {
 				rows := slices.DeleteFunc(deviceRows(answers), func(r deviceRow) bool {
-					return !s.mode.has(r.Mode) || !filter.passes(r.Device.Name, r.Interface)
+					return !s.mode.has(r.Mode) || !filter.passes(r.Name, r.Interface)
 				})
 				if s.asJSON {
 					return printRows(cmd.OutOrStdout(), rows)
@@ -79,7 +79,7 @@ func deviceRows(answers []control.Answer) (rows []deviceRow) {
 func mergeDevices(rows []deviceRow) (merged []deviceRow) {
 	for _, r := range rows {
 		i := slices.IndexFunc(merged, func(m deviceRow) bool {
-			return m.Namespace == r.Namespace && m.Device.Name == r.Device.Name && m.Port == r.Port && m.Interface == r.Interface && m.PNETID == r.PNETID
+			return m.Namespace == r.Namespace && m.Name == r.Name && m.Port == r.Port && m.Interface == r.Interface && m.PNETID == r.PNETID
 		})
 		if i < 0 {
 			merged = append(merged, r)
@@ -110,7 +110,7 @@ func (s *scope) deviceColumns(mode string) []column[deviceRow] {
 	}
 	columns := []c{
 		{"Net-Dev", func(r deviceRow) string { return r.Interface }},
-		{"IB-Dev", func(r deviceRow) string { return r.Device.Name }},
+		{"IB-Dev", func(r deviceRow) string { return r.Name }},
 		{">IB-P", func(r deviceRow) string { return decimal(r.Port) }},
 		{"IB-State", func(r deviceRow) string { return choose(r.Up, "ACTIVE", "INACTIVE") }},
 		{"Type", func(r deviceRow) string { return choose(r.Software, "Software", "RoCE") }},

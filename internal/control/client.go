@@ -77,6 +77,9 @@ func (p Process) Is(other Process) bool { return p.socket == other.socket }
 // Elsewhere reports whether it is in another network namespace than we are.
 func (p Process) Elsewhere() bool { return p.entrance != "" }
 
+// Broker reports whether it serves the programs of one smcrun command.
+func (p Process) Broker() bool { return p.socket.command != 0 }
+
 // Contained reports whether it has another PID namespace, so that the process
 // IDs which it reports mean nothing here.
 func (p Process) Contained() bool { return p.PID != p.socket.pid }

@@ -124,7 +124,8 @@ func TestRequestsAreInput(t *testing.T) {
 		require.NoError(t, err)
 		fmt.Fprint(conn, request)
 		lines := bufio.NewScanner(conn)
-		require.True(t, lines.Scan() && lines.Scan())
+		require.True(t, lines.Scan(), "the hello")
+		require.True(t, lines.Scan())
 		assert.Contains(t, lines.Text(), want)
 		conn.Close()
 	}

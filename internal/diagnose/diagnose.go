@@ -14,6 +14,7 @@ import (
 	"net/netip"
 	"runtime"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/smcnet/smcnet/internal/control"
@@ -108,8 +109,8 @@ type Check struct {
 	Network string // "tcp", "tcp4" or "tcp6"
 	// Address is the server's. If it is empty, the check runs one on loopback.
 	Address string
-	// Neighbours lists the stacks of this host. It is called only to look for a
-	// server in another network namespace.
+	// Neighbours lists, with their connections, the stacks of this host that are
+	// in other network namespaces or serve smcrun. It is called only after a failure.
 	Neighbours func() []control.Answer
 
 	report        Report
@@ -123,7 +124,7 @@ type Check struct {
 // Run carries out the check.
 func (c *Check) Run(ctx context.Context) Report {
 	r := &c.report
-	r.Target = c.Address
+	r.Target, c.Neighbours = c.Address, sync.OnceValue(c.Neighbours)
 	if stack := c.open(); stack != nil {
 		defer closeStack(stack)
 		if c.Address == "" {
@@ -221,7 +222,9 @@ func (c *Check) connect(ctx context.Context, stack *smc.Stack) {
 		if r.Client = fallbackOf(info); c.server != nil {
 			r.Server = c.server.Fallback
 		}
-		c.judgeFallback()
+		if !c.judgeWrapped() {
+			c.judgeFallback()
+		}
 		return
 	}
 	r.pass("handshake", "%s, with rings of %d bytes here and %d there", r.Mode, info.ReadBuffer, info.PeerBuffer)

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/smcnet/smcnet/clc"
+	"github.com/smcnet/smcnet/internal/control"
 	"github.com/smcnet/smcnet/internal/discovery"
 	"github.com/smcnet/smcnet/rdma"
 	"github.com/smcnet/smcnet/smc"
@@ -48,35 +49,10 @@ func (c *Check) checkFixes() []Fix {
 	return []Fix{{"for a full check: " + there, "smcctl check -S"}, {"and here", "smcctl check " + quote(c.remote.Addr().String())}}
 }
 
-// neighbour looks for the server among the stacks of other network namespaces.
-func (c *Check) neighbour() (e *end, who string) {
-	for _, a := range c.Neighbours() {
-		listens := func(l status.Listener) bool {
-			return l.Local.Port() == c.remote.Port() && (l.Local.Addr().IsUnspecified() || l.Local.Addr() == c.remote.Addr())
-		}
-		accepted := func(conn status.Connection) bool { return conn.Local == c.remote && conn.Remote == c.local }
-		if a.Elsewhere() && (c.local.IsValid() && slices.ContainsFunc(a.Connections, accepted) || !c.local.IsValid() && slices.ContainsFunc(a.Listeners, listens)) {
-			e = &end{Settings: a.Settings, Machine: c.own.Machine, Namespace: "another"}
-			if a.Settings.Dir != "" {
-				e.Dir = fileIdentity(processPath(a.PID, a.Settings.Dir))
-			}
-			return e, a.String()
-		}
-	}
-	return nil, ""
-}
-
-func processPath(pid int, path string) string {
-	if strings.HasPrefix(path, "/") {
-		return fmt.Sprintf("/proc/%d/root%s", pid, path)
-	}
-	return fmt.Sprintf("/proc/%d/cwd/%s", pid, path)
-}
-
 func (c *Check) judgeRefusal(err error) {
 	if c.own.Own {
-		if e, who := c.neighbour(); e != nil {
-			c.report.fail("TCP", Namespaces, fmt.Sprintf("nothing listens on %v here, but %s has that port in another network namespace", c.remote, who),
+		if a := c.neighbour(control.Process.Elsewhere); a != nil {
+			c.report.fail("TCP", Namespaces, fmt.Sprintf("nothing listens on %v here, but %v has that port in another network namespace", c.remote, a.Process),
 				Fix{"dial an address of that namespace, and set for both programs", "export SMC_DIR=/run/smcnet"})
 			return
 		}
@@ -87,7 +63,7 @@ func (c *Check) judgeRefusal(err error) {
 func (c *Check) judgeFallback() {
 	r := &c.report
 	if c.server == nil && !c.own.Own {
-		c.server, _ = c.neighbour()
+		c.server = c.endOf(c.neighbour(control.Process.Elsewhere))
 	}
 	switch code := clc.Diagnosis(r.Client.Code); {
 	case len(c.own.Settings.Modes) == 0:

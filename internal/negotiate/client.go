@@ -53,7 +53,9 @@ func (h *Handshake) Propose(ctx context.Context, conn net.Conn) (Result, error) 
 		stream.SetAbortOnClose(true)
 		return Result{}, errors.Join(errLate, stream.Close())
 	}
-	return x.finishClient(ctx, accept, r)
+	result, err := x.finishClient(ctx, accept, r)
+	result.introduce(accept)
+	return result, err
 }
 
 // halfway returns the time d from now, or halfway to ctx's deadline if that is sooner.

@@ -15,6 +15,7 @@ import (
 
 	"github.com/smcnet/smcnet/clc"
 	"github.com/smcnet/smcnet/linkgroup"
+	"github.com/smcnet/smcnet/status"
 )
 
 const (
@@ -90,6 +91,18 @@ type Result struct {
 	FirstContact bool
 	// RoCE is set for SMC-R. It must be told when the TCP connection ends.
 	RoCE *linkgroup.RoCEConn
+}
+
+// introduce makes the stream, if there is one, count as a connection. theirs is
+// the peer's Accept or Confirm.
+func (r Result) introduce(theirs *clc.Accept) {
+	switch c := theirs.Contact; {
+	case r.Stream == nil:
+	case r.FirstContact && theirs.Version > 1:
+		r.Stream.Introduce(&status.Peer{HostName: c.HostName.String(), OS: c.OS.String(), Release: int(c.Release), EID: theirs.EID.String(), Direct: c.Direct})
+	default:
+		r.Stream.Introduce(nil)
+	}
 }
 
 // A PeerDeclinedError says that the peer sent a Decline.

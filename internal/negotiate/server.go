@@ -48,7 +48,9 @@ func (h *Handshake) Answer(ctx context.Context, conn net.Conn) (Result, error) {
 	if err = checkConfirm(accept, confirm); err == nil {
 		err = r.complete(confirm)
 	}
-	return x.finishServer(ctx, &h.Identity, accept, r, err)
+	result, err := x.finishServer(ctx, &h.Identity, accept, r, err)
+	result.introduce((*clc.Accept)(confirm))
+	return result, err
 }
 
 func (h *Handshake) answering(n int64) {

@@ -172,8 +172,8 @@ type host struct {
 
 func twoHosts(t *testing.T, env ...string) (a, b host) {
 	a.Host, b.Host = hosts.Pair(t)
-	a.operator = operator{TB: t, Options: peer.Options{Env: env, Within: a.Host.Within}}
-	b.operator = operator{TB: t, Options: peer.Options{Env: env, Within: b.Host.Within}}
+	a.operator = operator{TB: t, Options: peer.Options{Env: env, Within: a.Within}}
+	b.operator = operator{TB: t, Options: peer.Options{Env: env, Within: b.Within}}
 	return a, b
 }
 
@@ -261,7 +261,7 @@ func TestCheckFindsTheEndWithoutAPNETID(t *testing.T) {
 		b.mend(r, "smcctl pnet add")
 		assert.Equal(t, status.SMCR, a.check(b.serveChecks(b.IPv4(0))).Mode)
 
-		plain := peer.Start(t, peer.Options{Plain: true, Within: b.Host.Within})
+		plain := peer.Start(t, peer.Options{Plain: true, Within: b.Within})
 		assert.Contains(t, a.check(plain.Listen(b.IPv4(0)+":0"), diagnose.SilentServer).commands(), "smcctl check -S")
 	})
 }
