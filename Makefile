@@ -25,7 +25,7 @@ test-net:
 test-interop:
 	test/lab/kernel-lab --prepare
 	test/lab/kernel-lab --prepare --patched
-	go test -tags 'interop $(TAGS)' -p 1 $(call tagged,interop)
+	go test -tags 'interop $(TAGS)' -p 2 $(call tagged,interop)
 
 # The codecs and rings, on another memory model and in the other byte order.
 # QEMU ignores MADV_REMOVE.

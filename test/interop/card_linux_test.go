@@ -15,6 +15,7 @@ import (
 
 // TestCard runs the stack on libibverbs, with the second guest's rxe as its card.
 func TestCard(t *testing.T) {
+	t.Parallel()
 	card := ours("card", lab.Guest2, "eth0=LAB")
 	lab.Run(t, lab.Options{Guests: 2}, func(t *testing.T) {
 		run := func(name string, test func(*testing.T)) {

@@ -15,6 +15,7 @@ import (
 // TestStock has the software device meet Debian's kernel, in SMC-R v2.1, with
 // one card on each side.
 func TestStock(t *testing.T) {
+	t.Parallel()
 	lab.Run(t, lab.Options{}, func(t *testing.T) {
 		testStreams(t, software, kernel)
 		run := func(name string, test func(*testing.T, pair)) {
@@ -39,6 +40,7 @@ func TestStock(t *testing.T) {
 
 // TestTwoCards is the same kernel with two cards, and us with two addresses.
 func TestTwoCards(t *testing.T) {
+	t.Parallel()
 	lab.Run(t, lab.Options{NICs: 2}, func(t *testing.T) {
 		t.Run("failover", func(t *testing.T) { bothWays(t, software, kernel, testFailover) })
 		t.Run("smcctl pnet", testKernelUsesOurPNET)
@@ -63,6 +65,7 @@ func testKernelUsesOurPNET(t *testing.T) {
 
 // TestPatched meets the rebuilt module, which has an ISM device and can do SMC-R v1.
 func TestPatched(t *testing.T) {
+	t.Parallel()
 	lab.Run(t, lab.Options{NICs: 2, Patched: true}, func(t *testing.T) {
 		contacts := func(t *testing.T, p pair) {
 			out := p.echo(t, 3, 200_000)
