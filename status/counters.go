@@ -19,7 +19,8 @@ type Handshakes struct {
 }
 
 // A FallbackCount counts the connections that fell back with one code. Its
-// Reason is that of the latest.
+// Reason is that of the latest. Our own code 0x03010000, for a peer that was not
+// found to offer SMC, has one for each reason.
 type FallbackCount struct {
 	Fallback
 	Role  string `json:"role"`

@@ -3,13 +3,16 @@ package main
 import (
 	"net/netip"
 	"reflect"
+	"strings"
 	"testing"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/smcnet/smcnet/internal/control"
+	"github.com/smcnet/smcnet/internal/tally"
 	"github.com/smcnet/smcnet/status"
 )
 
@@ -72,4 +75,18 @@ func TestSmcssShortensAnAddressButNotItsPort(t *testing.T) {
 	a := netip.MustParseAddrPort("[2001:db8:1111:2222::3333]:45678")
 	assert.Equal(t, "2001:db8:1111:2..:45678", smcssAddress(a, false))
 	assert.Equal(t, "2001:db8:1111:2222::3333:45678", smcssAddress(a, true))
+}
+
+func TestReasonsThatShareACodeAreOneSeriesAndOneLine(t *testing.T) {
+	var a control.Answer
+	for _, reason := range []string{"plain", "firewall"} {
+		tally.AddFallback(&a.Stats, status.FallbackCount{Fallback: status.Fallback{Code: 0x03010000, Reason: reason}, Role: "client", Count: 2})
+	}
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(unchecked(func(out chan<- prometheus.Metric) { collect(out, []control.Answer{a}, 0) }))
+	var out strings.Builder
+	require.NoError(t, printMetrics(&out, registry))
+	assert.Regexp(t, `smc_fallbacks_total{.*reason="PEERNOSMC".*} 4\n`, out.String())
+	lines := legacyStats{Stats: &a.Stats, Counters: &a.Stats.SMCD, details: true}.connections()
+	assert.Equal(t, []string{"PEER_NO_SMC", "4"}, strings.Fields(lines[len(lines)-1]))
 }

@@ -45,7 +45,7 @@ of all the processes that you can see. There is no authentication.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			registry := prometheus.NewRegistry()
-			registry.MustRegister(prometheus.CollectorFunc(func(out chan<- prometheus.Metric) {
+			registry.MustRegister(unchecked(func(out chan<- prometheus.Metric) {
 				answers, problems := s.survey(cmd.Context(), control.Request{Op: control.OpSnapshot, Absolute: true})
 				if collect(out, answers, len(problems)); once {
 					s.problems = problems
@@ -63,6 +63,12 @@ of all the processes that you can see. There is no authentication.`,
 	cmd.MarkFlagsMutuallyExclusive("listen", "once")
 	return cmd
 }
+
+// An unchecked collector announces no metrics, since processes come and go.
+type unchecked func(chan<- prometheus.Metric)
+
+func (unchecked) Describe(chan<- *prometheus.Desc)       {}
+func (u unchecked) Collect(out chan<- prometheus.Metric) { u(out) }
 
 func printMetrics(w io.Writer, registry prometheus.Gatherer) error {
 	families, err := registry.Gather()
@@ -165,14 +171,23 @@ func collect(out chan<- prometheus.Metric, answers []control.Answer, silent int)
 		for role, n := range map[string]uint64{"client": h.ClientErrors, "server": h.ServerErrors} {
 			stack.with("smc_", "role", role).value("handshake_errors_total", "Handshakes that broke", n)
 		}
-		for _, f := range a.Stats.Fallbacks {
+		for f, n := range byCode(a.Stats.Fallbacks) {
 			stack.with("smc_", "role", f.Role, "code", fmt.Sprintf("0x%08x", f.Code), "reason", diagnosisName(f.Code), "by", choose(f.ByPeer, "peer", "self")).
-				value("fallbacks_total", "Connections that fell back to TCP", f.Count)
+				value("fallbacks_total", "Connections that fell back to TCP", n)
 		}
 		for _, g := range a.LinkGroups {
 			collectGroup(stack.with("smc_link_group_", "mode", g.Mode, "link_group", hex8(g.ID)), g)
 		}
 	}
+}
+
+// byCode sums over reasons, whose words are no stable label.
+func byCode(list []status.FallbackCount) map[status.FallbackCount]uint64 {
+	sums := map[status.FallbackCount]uint64{}
+	for _, f := range list {
+		sums[status.FallbackCount{Fallback: status.Fallback{Code: f.Code, ByPeer: f.ByPeer}, Role: f.Role}] += f.Count
+	}
+	return sums
 }
 
 func collectGroup(group series, g status.LinkGroup) {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 
@@ -55,9 +56,16 @@ func (l legacyStats) connections() []string {
 		return countLine(label, client+server, choose(l.details, fmt.Sprintf("(client %d, server %d)", client, server), ""))
 	}
 	fallbacks, reasons := map[string]uint64{}, map[string][]string{}
-	for _, f := range commonestFirst(l.Fallbacks) {
+	var named status.Stats // with the codes that smc-tools see
+	for _, f := range l.Fallbacks {
+		if f.Reason = ""; f.ByPeer {
+			f.Fallback = status.Fallback{Code: uint32(clc.DiagPeerDecl)}
+		}
+		tally.AddFallback(&named, f)
+	}
+	for _, f := range commonestFirst(named.Fallbacks) {
 		fallbacks[f.Role] += f.Count
-		reasons[f.Role] = append(reasons[f.Role], countLine("   "+legacyReason(f.Fallback), f.Count, ""))
+		reasons[f.Role] = append(reasons[f.Role], countLine("   "+legacyReason(f.Code), f.Count, ""))
 	}
 	c, h := l.Connections, l.Handshakes
 	lines := []string{
@@ -87,18 +95,9 @@ func diagnosisName(code uint32) string {
 }
 
 // legacyReason has the spellings in which smc-tools differ from the kernel.
-func legacyReason(f status.Fallback) string {
-	switch d := clc.Diagnosis(f.Code); {
-	case f.ByPeer:
-		return diagnosisName(uint32(clc.DiagPeerDecl))
-	case d == clc.DiagPeerNoSMC:
-		return "PEER_NO_SMC"
-	case d == clc.DiagMem:
-		return "MEMORY"
-	case d == clc.DiagCnfErr:
-		return "CNF_ERR"
-	}
-	return diagnosisName(f.Code)
+func legacyReason(code uint32) string {
+	spellings := map[clc.Diagnosis]string{clc.DiagPeerNoSMC: "PEER_NO_SMC", clc.DiagMem: "MEMORY", clc.DiagCnfErr: "CNF_ERR"}
+	return cmp.Or(spellings[clc.Diagnosis(code)], diagnosisName(code))
 }
 
 func (l legacyStats) direction(tx bool) []string {

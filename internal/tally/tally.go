@@ -7,6 +7,7 @@ import (
 	"reflect"
 	"slices"
 
+	"github.com/smcnet/smcnet/clc"
 	"github.com/smcnet/smcnet/status"
 )
 
@@ -62,12 +63,16 @@ func AddStats(sum, s *status.Stats) {
 // maxFallbacks bounds the list, since a peer can send any code.
 const maxFallbacks = 128
 
-// AddFallback adds f to the entry for its code and role. Once the list is full,
-// new codes from peers are counted together as code 0.
+// AddFallback adds f to its entry. Once the list is full, new codes from peers
+// are counted together as code 0, and new reasons under their code.
 func AddFallback(s *status.Stats, f status.FallbackCount) {
 	i := FindFallback(s.Fallbacks, f)
-	if i < 0 && f.ByPeer && len(s.Fallbacks) >= maxFallbacks {
-		f.Code, f.Reason = 0, "the peer declined with one of many other codes"
+	if i < 0 && len(s.Fallbacks) >= maxFallbacks {
+		if f.ByPeer {
+			f.Code, f.Reason = 0, "the peer declined with one of many other codes"
+		} else if undiscovered(f) {
+			f.Reason = "one of many other reasons"
+		}
 		i = FindFallback(s.Fallbacks, f)
 	}
 	if i < 0 {
@@ -78,14 +83,20 @@ func AddFallback(s *status.Stats, f status.FallbackCount) {
 	s.Fallbacks[i] = f
 }
 
-// FindFallback returns the index of the entry for f's code and role, or -1.
+// FindFallback returns the index of f's entry, or -1.
 func FindFallback(list []status.FallbackCount, f status.FallbackCount) int {
 	return slices.IndexFunc(list, func(other status.FallbackCount) bool { return SameFallback(f, other) })
 }
 
 // SameFallback reports whether two entries count the same thing.
 func SameFallback(a, b status.FallbackCount) bool {
-	return a.Code == b.Code && a.ByPeer == b.ByPeer && a.Role == b.Role
+	return a.Code == b.Code && a.ByPeer == b.ByPeer && a.Role == b.Role && (!undiscovered(a) || a.Reason == b.Reason)
+}
+
+// undiscovered reports whether f has the one code that stands for many causes,
+// from a plain peer to a firewall.
+func undiscovered(f status.FallbackCount) bool {
+	return !f.ByPeer && clc.Diagnosis(f.Code) == clc.DiagPeerNoSMC
 }
 
 // FallbacksSince returns what has been added to a list since an earlier reading.

@@ -1,10 +1,13 @@
 package tally
 
 import (
+	"strconv"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
+	"github.com/smcnet/smcnet/clc"
 	"github.com/smcnet/smcnet/status"
 )
 
@@ -39,4 +42,21 @@ func TestAPeerCannotGrowTheListOfFallbacks(t *testing.T) {
 	added := status.FallbackCount{Fallback: status.Fallback{Code: 5, ByPeer: true}, Count: 2}
 	AddFallback(&s, added)
 	assert.Equal(t, []status.FallbackCount{added}, FallbacksSince(s.Fallbacks, earlier))
+}
+
+func TestTheCausesOfOneCodeAreKeptApart(t *testing.T) {
+	var s status.Stats
+	add := func(code clc.Diagnosis, reason string) {
+		AddFallback(&s, status.FallbackCount{Fallback: status.Fallback{Code: uint32(code), Reason: reason}, Count: 1})
+	}
+	for _, reason := range []string{"plain", "firewall", "plain"} {
+		add(clc.DiagPeerNoSMC, reason)
+		add(clc.DiagMem, reason)
+	}
+	require.Len(t, s.Fallbacks, 3)
+	assert.Equal(t, []uint64{2, 3, 1}, []uint64{s.Fallbacks[0].Count, s.Fallbacks[1].Count, s.Fallbacks[2].Count})
+	for i := range 1000 {
+		add(clc.DiagPeerNoSMC, strconv.Itoa(i))
+	}
+	assert.Len(t, s.Fallbacks, maxFallbacks+1)
 }

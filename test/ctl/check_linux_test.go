@@ -70,6 +70,13 @@ func TestCheckOfThisMachine(t *testing.T) {
 	assert.Contains(t, o.with("SMC_RCVBUF=lots").check("", diagnose.BadSettings).Steps[0].Detail, "SMC_RCVBUF")
 }
 
+func TestAStackPrintsNothingUnlessAsked(t *testing.T) {
+	t.Parallel()
+	o := checker(t).with("SMC_PNET=nosuch0=LAB")
+	assert.Empty(t, o.fail(0, "smcctl check"))
+	assert.Regexp(t, `(?s)level=WARN .*nosuch0.*level=DEBUG msg="smc: connected"`, o.with("SMC_DEBUG=1").fail(0, "smcctl check"))
+}
+
 func TestCheckFindsDifferentEIDs(t *testing.T) {
 	t.Parallel()
 	o := checker(t)
