@@ -140,12 +140,12 @@ func (s *sim) pair() (client, server *end) {
 	return client, connect(s.t, client, s.listener)
 }
 
-func requireRejected(t *testing.T, err error, want Reason) *RejectError {
+func requireRejected(t *testing.T, err error, want Reason) (privateData []byte) {
 	t.Helper()
 	var r *RejectError
 	require.ErrorAs(t, err, &r)
 	require.Equal(t, want, r.Reason)
-	return r
+	return r.PrivateData
 }
 
 // held returns how many IDs and connections a manager holds, after time-wait.
@@ -213,7 +213,7 @@ var flows = map[string]func(*testing.T, *sim){
 		server := s.request()
 		require.NoError(t, server.Reject([]byte("no")))
 		server.Close()
-		require.Equal(t, "no\x00", string(requireRejected(t, wait(), ReasonConsumer).PrivateData[:3]))
+		require.Equal(t, "no\x00", string(requireRejected(t, wait(), ReasonConsumer)[:3]))
 		client.Close()
 	},
 	"no listener": func(t *testing.T, s *sim) {
