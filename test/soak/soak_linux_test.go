@@ -7,6 +7,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"net"
+	"net/netip"
 	"os"
 	"runtime/debug"
 	"slices"
@@ -61,6 +62,12 @@ type soak struct {
 func TestSoak(t *testing.T) {
 	s := &soak{T: t, random: rand.New(rand.NewPCG(*seed, 0)), faults: map[string]int{}}
 	s.hosts[0], s.hosts[1] = hosts.Pair(t)
+	// With no route to resend a SYN-ACK on, Linux forgets a connection that its
+	// client has. So a link that is down leaves a route to nowhere.
+	for _, h := range s.hosts {
+		h.IP("link add void type veth peer name beyond", "link set void arp off up", "link set beyond up",
+			"route add "+netip.MustParsePrefix(h.IPv4(0)+"/24").Masked().String()+" dev void metric 1000 src "+h.IPv4(0))
+	}
 	for i, c := range cast {
 		c.Address = net.JoinHostPort(s.hosts[c.Host].IPv4(0), strconv.Itoa(7000+i))
 		s.targets = append(s.targets, c.Target)
