@@ -1,7 +1,7 @@
 # RDMA cards need libibverbs, which is used if its headers are installed.
 TAGS := $(if $(wildcard /usr/include/infiniband/verbs.h),ibverbs)
 
-.PHONY: build demo bench test test-net test-interop test-soak soak test-emulated test-dist lint cross dist clean
+.PHONY: build demo bench bench-apps test test-net test-apps test-interop test-soak soak test-emulated test-dist lint cross dist clean
 
 build:
 	go build -tags '$(TAGS)' -o bin/ ./cmd/...
@@ -12,6 +12,10 @@ demo:
 bench: build
 	bin/smcctl bench
 
+bench-apps:
+	test/apps/install
+	go test -tags apps -run '^$$' -bench . -benchtime 5x -timeout 20m ./test/apps
+
 test:
 	go test -race ./...
 	cd examples && go test ./...
@@ -21,6 +25,10 @@ tagged = $(sort $(dir $(shell grep -rlE '^//go:build.*\b$(1)\b' --include='*_tes
 
 test-net:
 	go test -tags netns -p 1 $(call tagged,netns)
+
+test-apps:
+	test/apps/install
+	go test -count 1 -tags apps ./test/apps
 
 test-interop:
 	test/lab/kernel-lab --prepare
@@ -44,10 +52,12 @@ test-soak:
 soak:
 	go test -tags soak -count 1 -timeout 0 -v ./test/soak -duration 20m -connections 100000
 
-lint: cross
+lint:
 	go vet -tags '$(TAGS)' ./...
 	golangci-lint run --build-tags '$(TAGS)'
 	cd examples && go vet ./... && golangci-lint run
+	cppcheck -q -j 2 --std=c11 -DCPPCHECK --enable=warning,portability --inline-suppr --error-exitcode=1 \
+		internal/shim/c test/apps test/lab
 
 cross:
 	for target in darwin/arm64 windows/amd64 linux/arm64 linux/s390x; do \

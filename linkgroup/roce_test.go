@@ -217,7 +217,7 @@ func TestRoCEPeerClosesAndExits(t *testing.T) {
 		got, err := io.ReadAll(p.server)
 		assert.NoError(t, err)
 		assert.Equal(t, sent, got)
-		w.client.Shutdown(expired())
+		_ = w.client.Shutdown(expired())
 	})
 }
 
@@ -233,7 +233,7 @@ func TestRoCEPeerIsKilled(t *testing.T) {
 					w.fabric.SetSilent(addr, silent)
 				}
 				w.client.kill()
-				w.client.Shutdown(expired())
+				_ = w.client.Shutdown(expired())
 				start := time.Now()
 				p.serverConn.TCPEnded(io.EOF)
 				got, err := io.ReadAll(p.server)

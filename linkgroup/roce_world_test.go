@@ -220,7 +220,7 @@ func (w *simWorld) requireKinds(server, client GroupKind) {
 
 func simBytes(seed uint64, n int) []byte {
 	b := make([]byte, n)
-	rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8)}).Read(b)
+	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8)}).Read(b)
 	return b
 }
 
@@ -242,7 +242,7 @@ func (p simPair) echo(seed uint64, n int, pause time.Duration) error {
 			rest = rest[k:]
 			time.Sleep(time.Duration(r.Int64N(int64(pause) + 1)))
 		}
-		p.client.CloseWrite()
+		errs[1] = errors.Join(errs[1], p.client.CloseWrite())
 	})
 	got, err := io.ReadAll(p.client)
 	if err == nil && !bytes.Equal(got, sent) {

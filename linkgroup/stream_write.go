@@ -1,6 +1,7 @@
 package linkgroup
 
 import (
+	"errors"
 	"net"
 	"os"
 	"syscall"
@@ -32,7 +33,7 @@ func (s *Stream) Write(p []byte) (int, error) {
 	s.countWrite(n)
 	s.setBlocked(false)
 	s.tx.turn.Unlock()
-	if err == errBadSlot {
+	if errors.Is(err, errBadSlot) {
 		s.abort(corrupt)
 		err = s.resetOnce(syscall.EPIPE)
 	}

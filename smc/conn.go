@@ -1,6 +1,7 @@
 package smc
 
 import (
+	"errors"
 	"io"
 	"net"
 	"os"
@@ -41,7 +42,7 @@ type endpoint struct {
 
 func newConn(e *endpoint) *Conn {
 	c := &Conn{endpoint: e}
-	c.cleanup = runtime.AddCleanup(c, func(e *endpoint) { go e.close() }, e) //nolint:errcheck // nobody is left to tell
+	c.cleanup = runtime.AddCleanup(c, func(e *endpoint) { go e.close() }, e) // nobody is left to tell of an error
 	return c
 }
 
@@ -52,7 +53,7 @@ func (c *Conn) Info() Info { return c.currentInfo() }
 
 // opError shapes a stream's error as package net does.
 func (e *endpoint) opError(op, call string, err error) error {
-	if err == nil || err == io.EOF {
+	if err == nil || errors.Is(err, io.EOF) {
 		return err
 	}
 	if errno, ok := err.(syscall.Errno); ok { //nolint:errorlint // only a bare errno lacks its call

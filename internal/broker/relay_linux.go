@@ -30,7 +30,7 @@ type relay struct {
 }
 
 const (
-	relayBuffer  = 64 << 10 // an empty Unix socket takes this much at once
+	relayBuffer  = 64 << 10              // an empty Unix socket takes this much at once
 	backlogLimit = 50 * time.Millisecond // the program waits meanwhile
 )
 

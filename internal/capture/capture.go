@@ -4,6 +4,7 @@ package capture
 
 import (
 	"embed"
+	"errors"
 	"io"
 	"net/netip"
 	"strings"
@@ -45,7 +46,7 @@ func Packets(tb testing.TB, name string) (packets []Packet) {
 	require.NoError(tb, err)
 	for {
 		frame, _, err := r.ReadPacketData()
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			return packets
 		}
 		require.NoError(tb, err)

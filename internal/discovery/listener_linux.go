@@ -87,7 +87,7 @@ func Advertise(tcp *net.TCPListener, inherited bool, dir string, route Route) (*
 			defer l.mu.Unlock()
 			for l.drain() {
 				l.mu.Unlock() // a flood must not shut Match out
-				l.mu.Lock()   //nolint:staticcheck // see above
+				l.mu.Lock()
 			}
 			return false
 		})

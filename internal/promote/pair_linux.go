@@ -44,11 +44,11 @@ func (p *Pairer) Pair(ctx context.Context, o *layout.Offer, handle int, found fu
 	shared := err != nil && p.dir != "" && !AddrPort(o.Remote).Addr().IsLoopback()
 	if shared {
 		place, err = unixsock.OpenDir(p.dir)
-		defer place.Close()
 	}
 	if err != nil {
 		return nil, err
 	}
+	defer place.Close()
 	if o.Local == o.Remote {
 		return nil, errors.New("the socket is connected to itself")
 	}

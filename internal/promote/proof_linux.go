@@ -42,7 +42,7 @@ func proveHandles(c *Channel, uid uint32, o *layout.Offer, handle int) error {
 	if err := errors.Join(unix.Fstat(handle, &ours), unix.Fstat(fds[0], &theirs)); err != nil {
 		return err
 	}
-	if theirs.Dev != ours.Dev || theirs.Ino != uint64(far.inode) { //nolint:unconvert // its type depends on the architecture
+	if theirs.Dev != ours.Dev || theirs.Ino != uint64(far.inode) {
 		return errImpostor
 	}
 	return nil

@@ -1,6 +1,7 @@
 package promote
 
 import (
+	"errors"
 	"io"
 	"sync"
 	"sync/atomic"
@@ -65,7 +66,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 		}
 	}
 	n, err := c.readTCP(p)
-	if err == io.EOF {
+	if errors.Is(err, io.EOF) {
 		if l.noteFIN(); l.reset.Swap(false) {
 			err = unix.ECONNRESET
 		}

@@ -88,6 +88,13 @@ void find_real(void);
 		first##n op second##n ? first##n : second##n; \
 	})
 
+#ifdef CPPCHECK // which follows neither a call through a comma nor a statement expression
+#undef REAL
+#undef PICK
+#define REAL(name) real_##name
+#define PICK(a, op, b, n) pick(a, b)
+#endif
+
 static inline void restore_errno(const int *saved) { errno = *saved; }
 #define KEEP_ERRNO const int kept_errno AT_EXIT(restore_errno) = errno
 

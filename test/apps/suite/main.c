@@ -214,5 +214,6 @@ pthread_t when_blocked(void (*f)(int), int argument)
 	struct later *l = malloc(sizeof *l);
 	*l = (struct later){gettid(), f, argument};
 	EQ(pthread_create(&thread, NULL, run_later, l), 0);
+	// cppcheck-suppress memleak ; the thread frees it
 	return thread;
 }
