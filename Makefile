@@ -56,7 +56,7 @@ lint:
 	go vet -tags '$(TAGS)' ./...
 	golangci-lint run --build-tags '$(TAGS)'
 	cd examples && go vet ./... && golangci-lint run
-	cppcheck -q -j 2 --std=c11 -DCPPCHECK --enable=warning,portability --inline-suppr --error-exitcode=1 \
+	cppcheck -q -j 2 --std=c11 -DCPPCHECK -D__LP64__ --enable=warning,portability --inline-suppr --error-exitcode=1 \
 		internal/shim/c test/apps test/lab
 
 cross:

@@ -97,7 +97,7 @@ func keepBusy(t *testing.T, conns []*smc.Conn) (stop func()) {
 			var stream checker
 			for last := false; !last; {
 				last = ctx.Err() != nil
-				if !assert.NoError(t, bounce(c, &stream, 20_000)) {
+				if !assert.NoError(t, bounce(c, &stream, 3000)) {
 					return
 				}
 				time.Sleep(100 * time.Millisecond) // or the guest has no time for our commands

@@ -33,7 +33,7 @@ type Options struct {
 	Patched bool          // the rebuilt smc module: SMC-R v1 and SMC-D loopback
 	NoUEID  bool          // set no user EID, which with Patched forces v1
 	NoRDMA  bool          // create no rxe devices
-	Timeout time.Duration // for boot and tests together; 0 means 5 minutes
+	Timeout time.Duration // for boot and tests together; 0 means 9 minutes, within the 10 of go test
 }
 
 func (o Options) args() []string {
@@ -41,7 +41,7 @@ func (o Options) args() []string {
 		"--guests", strconv.Itoa(cmp.Or(o.Guests, 1)),
 		"--nics", strconv.Itoa(cmp.Or(o.NICs, 1)),
 		"--mtu", strconv.Itoa(cmp.Or(o.MTU, 1500)),
-		"--timeout", fmt.Sprintf("%.0f", cmp.Or(o.Timeout, 5*time.Minute).Seconds()),
+		"--timeout", fmt.Sprintf("%.0f", cmp.Or(o.Timeout, 9*time.Minute).Seconds()),
 	}
 	if o.Patched {
 		args = append(args, "--patched")

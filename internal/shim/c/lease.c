@@ -29,6 +29,7 @@ static bool send_with(int socket, const void *data, size_t len, const int *fds, 
 static bool receive_message(int lease, struct message *m, int fds[MAX_RIGHTS], int flags)
 {
 	union rights rights;
+	// cppcheck-suppress ctuuninitvar ; recvmsg fills it
 	struct iovec iov = {m, sizeof *m};
 	struct msghdr msg = {.msg_iov = &iov, .msg_iovlen = 1, .msg_control = &rights, .msg_controllen = sizeof rights};
 	memset(fds, -1, MAX_RIGHTS * sizeof *fds);
