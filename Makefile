@@ -1,7 +1,7 @@
 # RDMA cards need libibverbs, which is used if its headers are installed.
 TAGS := $(if $(wildcard /usr/include/infiniband/verbs.h),ibverbs)
 
-.PHONY: build demo bench bench-apps test test-net test-apps test-interop test-soak soak test-emulated test-dist lint cross dist clean
+.PHONY: build demo bench bench-apps test test-net test-apps test-interop test-soak soak test-emulated test-dist fuzz lint cross dist clean
 
 build:
 	go build -tags '$(TAGS)' -o bin/ ./cmd/...
@@ -51,6 +51,13 @@ test-soak:
 
 soak:
 	go test -tags soak -count 1 -timeout 0 -v ./test/soak -duration 20m -connections 100000
+
+FUZZTIME := 5m
+
+fuzz:
+	git grep -o '^func Fuzz\w*' | while IFS=': ' read -r file _ name; do \
+		go test -tags apps -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZTIME) "./$${file%/*}" </dev/null || exit; \
+	done
 
 lint:
 	go vet -tags '$(TAGS)' ./...
