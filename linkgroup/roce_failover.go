@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/smcnet/smcnet/llc"
+	"github.com/smcnet/smcnet/rmb"
 )
 
 // Everything in this file but Migrate needs group.mu.
@@ -55,13 +56,27 @@ func (g *roceGroup) deactivate(l *link) {
 	l.state = LinkInactive
 	_ = l.qp.Close() // nothing more could be done for it
 	close(l.down)
-	g.rtokens.EndLink(l.id)
 	g.links = slices.DeleteFunc(g.links, func(other *link) bool { return other == l })
 	g.dying = append(g.dying, l)
 	if l.peer.QPN != 0 {
 		g.former = append(g.former[max(0, len(g.former)+1-formerLinks):], l)
 	}
+	g.rtokens.Retain(g.quotable())
 	nudge(g.chores)
+}
+
+// quotable returns the links whose rtokens the peer may yet quote. A CLC Confirm
+// quotes one on the link that the Accept named, however long ago that ended.
+func (g *roceGroup) quotable() (ids []rmb.LinkID) {
+	for _, l := range slices.Concat(g.links, g.former) {
+		ids = append(ids, l.id)
+	}
+	for _, c := range g.conns.All() {
+		if c.theirs == nil && !c.released && !slices.Contains(ids, c.named.id) {
+			ids = append(ids, c.named.id)
+		}
+	}
+	return ids
 }
 
 // dropLink gives up a link and tells the peer.

@@ -174,6 +174,37 @@ func TestRoCEEachLinkFailsAndReturns(t *testing.T) {
 	}
 }
 
+// TCP can hold up a CLC Confirm for as long as links come and go.
+func TestRoCEConfirmQuotesALinkLongGone(t *testing.T) {
+	for _, turns := range []int{1, 2 * formerLinks} {
+		bothVersions(t, twoByTwo, func(t *testing.T, w *simWorld) {
+			flap := func(device, times int) {
+				for range times {
+					for _, down := range []bool{true, false} {
+						cut{device: device}.set(w, down)
+						time.Sleep(5 * time.Second)
+					}
+					w.requireKinds(Symmetric, Symmetric)
+				}
+			}
+			w.connect() // holds the RMB
+			time.Sleep(time.Second)
+			require.NoError(t, w.server.Migrate(w.server.group(t).ID, w.server.devices[0].Port().Device))
+			flap(1, formerLinks)
+
+			s, err := w.server.Offer(t.Context(), w.server.device(), w.asPeer(w.client), w.sizes)
+			require.NoError(t, err)
+			c, err := w.client.Join(t.Context(), w.client.device(), w.asPeer(w.server), s.Buffer, false, w.sizes)
+			require.NoError(t, err)
+			flap(0, turns)
+			require.Equal(t, LinkInactive, s.named.state)
+			require.NoError(t, s.Complete(c.Buffer))
+			w.streams = append(w.streams, c.Stream(), s.Stream())
+			simPair{c.Stream(), s.Stream(), c, s}.ping(t)
+		})
+	}
+}
+
 // TestRoCEFailureAtEveryStep cuts each port as the n-th LLC message arrives, for
 // every n of a life that has every flow. A handshake may then be declined, but
 // a connection that was made loses nothing, and the group recovers.

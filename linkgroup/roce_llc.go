@@ -168,9 +168,12 @@ func (l *link) confirmRKey(m llc.ConfirmRKey) error {
 	if err != nil {
 		return err
 	}
-	for _, t := range m.Others {
-		if other := g.linkByNumber(t.Link); other != nil && other != l {
-			r.Set(other.id, rmb.RToken{RKey: t.RKey, Addr: t.Addr})
+	// The peer may not know yet that a link has ended, and go on to quote it.
+	for _, other := range slices.Concat(g.former, g.links) {
+		for _, t := range m.Others {
+			if t.Link == other.number && other != l {
+				r.Set(other.id, rmb.RToken{RKey: t.RKey, Addr: t.Addr})
+			}
 		}
 	}
 	return nil

@@ -10,10 +10,6 @@ import (
 // MaxRMBs is the most RMBs that one side may have in a link group.
 const MaxRMBs = 255
 
-// keptLinks is how many links an RMB has rtokens for. Those of a link that has
-// ended stay for a while, because a handshake under way may still quote them.
-const keptLinks = 8
-
 // ErrTableFull reports that a peer has more than [MaxRMBs] RMBs.
 var ErrTableFull = errors.New("the link group's table of rtokens is full")
 
@@ -29,12 +25,11 @@ type LinkID uint64
 type linkRToken struct {
 	link LinkID
 	RToken
-	ended bool
 }
 
 // A PeerRMB is one of the peer's RMBs, with its rtoken on each link.
 type PeerRMB struct {
-	tokens []linkRToken // oldest first
+	tokens []linkRToken
 }
 
 // On returns the RMB's rtoken on a link. A deleted RMB has none.
@@ -50,11 +45,6 @@ func (r *PeerRMB) On(link LinkID) (RToken, bool) {
 // Set gives the RMB its rtoken on a link.
 func (r *PeerRMB) Set(link LinkID, token RToken) {
 	r.tokens = slices.DeleteFunc(r.tokens, func(t linkRToken) bool { return t.link == link })
-	if len(r.tokens) >= keptLinks {
-		if i := slices.IndexFunc(r.tokens, func(t linkRToken) bool { return t.ended }); i >= 0 {
-			r.tokens = slices.Delete(r.tokens, i, i+1)
-		}
-	}
 	r.tokens = append(r.tokens, linkRToken{link: link, RToken: token})
 }
 
@@ -104,13 +94,9 @@ func (t *RTokens) Delete(link LinkID, key rdma.RKey) *PeerRMB {
 	return r
 }
 
-// EndLink lets the rtokens of a link give way to those of later ones.
-func (t *RTokens) EndLink(link LinkID) {
+// Retain forgets the rtokens on all links but the given ones.
+func (t *RTokens) Retain(links []LinkID) {
 	for _, r := range t.rmbs {
-		for i := range r.tokens {
-			if r.tokens[i].link == link {
-				r.tokens[i].ended = true
-			}
-		}
+		r.tokens = slices.DeleteFunc(r.tokens, func(t linkRToken) bool { return !slices.Contains(links, t.link) })
 	}
 }

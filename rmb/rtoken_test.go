@@ -39,15 +39,14 @@ func TestRTokensFull(t *testing.T) {
 	assert.NoError(t, err, "a known RMB needs no room")
 }
 
-func TestRTokensOutliveTheirLinkForAWhile(t *testing.T) {
+func TestRTokensRetain(t *testing.T) {
 	var table RTokens
 	r, err := table.Add(1, RToken{RKey: 1})
 	require.NoError(t, err)
-	for link := LinkID(2); link < 100; link++ {
-		r.Set(link, RToken{RKey: rdma.RKey(link)})
-		table.EndLink(link)
-	}
-	assert.Len(t, r.tokens, keptLinks)
-	assert.Same(t, r, table.Find(1, 1), "the oldest link still works")
-	assert.Same(t, r, table.Find(98, 98))
+	r.Set(2, RToken{RKey: 2})
+	r.Set(3, RToken{RKey: 3})
+	table.Retain([]LinkID{3, 1})
+	assert.Same(t, r, table.Find(1, 1))
+	assert.Nil(t, table.Find(2, 2))
+	assert.Same(t, r, table.Find(3, 3))
 }
