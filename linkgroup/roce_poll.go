@@ -21,7 +21,7 @@ const (
 
 	// A poll that hears nothing for vainPoll casts suspicion on its processor,
 	// for as long as suspicion.
-	vainPoll  = 50 * time.Microsecond
+	vainPoll  = spin.NetworkLimit
 	suspicion = time.Millisecond
 )
 

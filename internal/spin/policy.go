@@ -7,13 +7,14 @@ import (
 )
 
 const (
-	// Polling starts after warmUp waits that each began within busyGap of the
-	// one before. The gap allows for both ends having slept in between.
-	busyGap = 250 * time.Microsecond
-	warmUp  = 4
+	// The longest that a wait polls for a peer that is polling too.
+	MemoryLimit  = 50 * time.Microsecond
+	NetworkLimit = 150 * time.Microsecond
 
-	pollLimit = 50 * time.Microsecond // the longest that a wait polls for a peer that is polling too
-	wakeLimit = 3 * pollLimit         // and for one that may have to wake up first
+	wakeTime = 100 * time.Microsecond // more, for a peer that may have to wake up first
+
+	// Polling starts after warmUp waits that each followed closely on the one before.
+	warmUp = 4
 
 	maxBackoff = 256
 
@@ -43,6 +44,8 @@ func now() time.Duration { return time.Since(epoch) }
 
 // A policy decides from recent waits whether the next one polls.
 type policy struct {
+	limit time.Duration // immutable
+
 	lastWait time.Duration
 	lastFair time.Duration
 	noOffers time.Duration // until when
@@ -58,12 +61,12 @@ type policy struct {
 
 // begin records a wait that starts at t, and returns how long it should poll.
 func (p *policy) begin(t time.Duration) time.Duration {
-	limit := wakeLimit
-	if p.awake {
-		limit = pollLimit
+	limit := p.limit
+	if !p.awake {
+		limit += wakeTime
 	}
 	p.awake = false
-	if t-p.lastWait > busyGap {
+	if t-p.lastWait > p.limit+2*wakeTime { // both ends may have slept in between
 		p.heat = 0
 	}
 	p.lastWait = t

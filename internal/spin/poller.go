@@ -57,9 +57,9 @@ type Poller struct {
 	closed      atomic.Bool
 }
 
-// NewPoller returns a poller for s.
-func NewPoller(s Source) *Poller {
-	p := &Poller{source: s}
+// NewPoller returns a poller for s, with [MemoryLimit] or [NetworkLimit].
+func NewPoller(s Source, limit time.Duration) *Poller {
+	p := &Poller{source: s, policy: policy{limit: limit}}
 	p.dispatch = p.runDispatcher
 	return p
 }
@@ -157,7 +157,7 @@ func (p *Poller) runDispatcher() {
 		for yieldAt := start + yieldGap; p.wakes.Load() == wakes; p.source.Poll() {
 			pause()
 			switch t := now(); {
-			case t-start > pollLimit:
+			case t-start > p.policy.limit:
 				p.policy.miss()
 				return
 			case t >= yieldAt:
