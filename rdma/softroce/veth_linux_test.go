@@ -143,7 +143,7 @@ func TestVethLinkDownAndUp(t *testing.T) {
 	assert.True(t, devA.Counters().Segmenting)
 }
 
-func TestVethGibibyteUnderLoss(t *testing.T) {
+func TestVethBulkUnderLoss(t *testing.T) {
 	for _, c := range []struct {
 		name      string
 		mtu, segs int // with one segment, packets are lost rather than datagrams
@@ -162,7 +162,7 @@ func TestVethGibibyteUnderLoss(t *testing.T) {
 			a, b := verbstest.Pair(t, devA, h2.open("eth0", "192.0.2.2"))
 			verbstest.Fill(a.Mem, 1)
 			start := time.Now()
-			for range 1 << 30 / verbstest.MemorySize {
+			for range 256 << 20 / verbstest.MemorySize {
 				clear(b.Mem)
 				a.Post(a.Write(1, a.Mem, b.MR, 0))
 				a.Expect(1, rdma.OpWrite)

@@ -2,7 +2,8 @@
 // only now and then. An entry leaves the list once its bell is armed.
 #include "entry.h"
 
-#define ASK_EVERY (20 * US)
+#define ASK_EVERY (80 * US)
+#define ASK_IDLE (5 * US) // while spinning with nothing to report
 #define COOL_AFTER (2 * MS)
 
 void list_entry(struct entry *e)
@@ -71,7 +72,7 @@ struct scan {
 	int64_t time;
 	bool cooling;   // arm every entry that has nothing
 	bool stalled;   // an entry waits for room
-	bool elsewhere; // some peer runs on another processor
+	enum peers peers;
 	int given_back; // a descriptor whose rings must be let go, or -1
 };
 
@@ -107,7 +108,7 @@ static void scan_locked(struct set *s, struct scan *scan)
 		if (!events && (scan->cooling || scan->time - e->active_at > COOL_AFTER))
 			events = cool(e, scan);
 		if (!events) {
-			scan->elsewhere = scan->elsewhere || (!c->shared->rx_done && peer_elsewhere(c));
+			scan->peers = MAX(scan->peers, peer_of(c));
 		} else if (scan->events) {
 			scan->events[scan->count++] = (struct epoll_event){(uint32_t)events, e->user.data};
 			unlist_entry(e); // to the back, so that all get their turn
@@ -191,11 +192,11 @@ static void gather(struct set *s, int epoll, struct scan *scan, bool thorough)
 static void spin_on_set(struct set *s, int epoll, struct scan *scan, int64_t deadline, unsigned signals)
 {
 	struct spin spin;
-	if (!begin_spin(&spin, deadline))
+	if (!begin_spin(&spin, scan->peers, deadline))
 		return;
 	do {
 		lock(&s->lock);
-		gather(s, epoll, scan, scan->time - s->asked > ASK_EVERY / 4);
+		gather(s, epoll, scan, scan->time - s->asked > ASK_IDLE);
 		if (scan->count)
 			settle(s);
 		unlock(&s->lock);
@@ -258,7 +259,7 @@ int shim_epoll_wait(int epoll, struct epoll_event *events, int max, int64_t dead
 			gather(s, epoll, &scan, deadline == 0);
 		else if (deadline != FOREVER)
 			scan.time = now();
-		if (!scan.count && scan.elsewhere && deadline > scan.time) {
+		if (!scan.count && scan.peers && deadline > scan.time) {
 			unlock(&s->lock);
 			spin_on_set(s, epoll, &scan, deadline, signals);
 			lock(&s->lock);

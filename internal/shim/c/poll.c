@@ -84,12 +84,12 @@ static bool rings_ready(const struct round *r)
 	return false;
 }
 
-static bool worth_spinning(const struct round *r)
+static enum peers peers_of(const struct round *r)
 {
+	enum peers peers = NO_PEER;
 	EACH_ATTACHED(w, r)
-		if (!w->conn->shared->rx_done && peer_elsewhere(w->conn))
-			return true;
-	return false;
+		peers = MAX(peers, peer_of(w->conn));
+	return peers;
 }
 
 // arm_bells returns how long it is safe to sleep.
@@ -160,12 +160,12 @@ int shim_poll(struct pollfd *fds, nfds_t n, int64_t deadline, const sigset_t *ma
 		int count = 0;
 		if (!deadline || rings_ready(&r)) {
 			count = look(&r, kernel, n, 0, mask);
-		} else if (first && worth_spinning(&r) && begin_spin(&spin, deadline)) {
-			if ((count = look(&r, kernel, n, 0, mask)) == 0) {
+		} else if (first && begin_spin(&spin, peers_of(&r), deadline)) {
+			if ((count = look(&r, kernel, n, 0, mask)) == 0)
 				while (!rings_ready(&r) && signal_counts.all == signals && keep_spinning(&spin))
 					;
+			if (count == 0 || spin.yields)
 				end_spin(rings_ready(&r));
-			}
 		} else if (!mask && signal_counts.all != signals) {
 			return fail(EINTR);
 		} else {

@@ -235,11 +235,16 @@ ssize_t conn_sendfile(struct conn *, int fd, int file, off_t *offset, size_t cou
 
 // wait.c: spinning and sleeping.
 
+// Where the peers of a wait last ran. The greatest value counts.
+enum peers { NO_PEER, PEER_HERE, PEER_ELSEWHERE };
+enum peers peer_of(const struct conn *);
+
 struct spin {
 	int64_t until;
 	unsigned turns;
+	bool yields;
 };
-bool begin_spin(struct spin *, int64_t deadline);
+bool begin_spin(struct spin *, enum peers, int64_t deadline);
 bool keep_spinning(struct spin *);
 void end_spin(bool hit);
 

@@ -7,18 +7,47 @@
 // After a spin in vain a thread skips some, and more each time.
 static PER_THREAD unsigned backoff, skips;
 
-bool begin_spin(struct spin *spin, int64_t deadline)
+// A peer on our processor gets it by a yield, which spares both ends the bell.
+// But a busy stranger keeps it for a time slice, so after a long yield the
+// thread does without for many times as long.
+#define YIELDS 2
+#define HOGGED MS
+#define YIELD_PAUSE 50
+static PER_THREAD int64_t no_yields_until;
+
+enum peers peer_of(const struct conn *c)
 {
+	return c->shared->rx_done && !tx_on_ring(c) ? NO_PEER : peer_elsewhere(c) ? PEER_ELSEWHERE : PEER_HERE;
+}
+
+static bool yield(struct spin *spin)
+{
+	const int64_t before = now();
+	if (spin->turns++ == YIELDS || before < no_yields_until)
+		return false;
+	SYS(sched_yield, 0);
+	const int64_t away = now() - before;
+	if (away > HOGGED)
+		no_yields_until = before + MIN(YIELD_PAUSE * away, SECOND);
+	return true;
+}
+
+bool begin_spin(struct spin *spin, enum peers peers, int64_t deadline)
+{
+	if (peers == NO_PEER)
+		return false;
 	if (skips > 0) {
 		skips--;
 		return false;
 	}
-	*spin = (struct spin){.until = MIN(now() + SPIN, deadline)};
-	return true;
+	*spin = (struct spin){.until = MIN(now() + SPIN, deadline), .yields = peers == PEER_HERE};
+	return !spin->yields || yield(spin);
 }
 
 bool keep_spinning(struct spin *spin)
 {
+	if (spin->yields)
+		return yield(spin);
 #if defined(__x86_64__)
 	__builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -138,7 +167,7 @@ static bool interrupted(const struct blocking *b, bool partial)
 static bool spin_on(const struct conn *c, int wanted, const struct blocking *b)
 {
 	struct spin spin;
-	if (!peer_elsewhere(c) || !(wanted & POLLIN ? !c->shared->rx_done : tx_on_ring(c)) || !begin_spin(&spin, FOREVER))
+	if (!(wanted & POLLIN ? !c->shared->rx_done : tx_on_ring(c)) || !begin_spin(&spin, peer_of(c), FOREVER))
 		return false;
 	bool hit;
 	while (!(hit = ring_events(c, wanted)) && signal_counts.all == b->signals.all && keep_spinning(&spin))
@@ -152,6 +181,9 @@ static bool spin_on(const struct conn *c, int wanted, const struct blocking *b)
 int block(struct blocking *b, struct conn *c, int fd, enum direction direction, int flags, bool partial)
 {
 	const int wanted = b->naps ? 0 : direction == RX ? POLLIN : POLLOUT;
+	// TCP's larger buffer would have had room, and the reader only lacks the processor.
+	if (!b->known && !partial && wanted == POLLOUT && peer_of(c) == PEER_HERE && spin_on(c, wanted, b))
+		return 0;
 	if (!b->known && (flags & MSG_DONTWAIT || SYS(fcntl, fd, F_GETFL) & O_NONBLOCK)) {
 		// An edge-triggered waiter is owed an event when there is room again.
 		if (direction == TX && tx_on_ring(c)) {
