@@ -68,8 +68,6 @@ func Start(t testing.TB, o Options) *Process {
 		p.Kill()
 		if cmd.ProcessState.ExitCode() > 0 {
 			t.Errorf("peer %d: %v", p.PID(), cmd.ProcessState)
-		} else if t.Failed() {
-			t.Logf("peer %d: %v", p.PID(), cmd.ProcessState)
 		}
 	})
 	return p
