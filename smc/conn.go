@@ -1,7 +1,6 @@
 package smc
 
 import (
-	"errors"
 	"io"
 	"net"
 	"os"
@@ -53,7 +52,7 @@ func (c *Conn) Info() Info { return c.currentInfo() }
 
 // opError shapes a stream's error as package net does.
 func (e *endpoint) opError(op, call string, err error) error {
-	if err == nil || errors.Is(err, io.EOF) {
+	if err == nil || err == io.EOF { //nolint:errorlint // a wrapped one is a failure, and needs its operation
 		return err
 	}
 	if errno, ok := err.(syscall.Errno); ok { //nolint:errorlint // only a bare errno lacks its call

@@ -33,10 +33,11 @@ void note_cpu(const struct conn *c)
 		atomic_store_explicit(&c->tx.control->cpu, cpu, RELAXED);
 }
 
-// peer_elsewhere says that spinning would not keep the peer from running.
-bool peer_elsewhere(const struct conn *c)
+enum peers peer_of(const struct conn *c)
 {
-	return atomic_load_explicit(&c->rx.control->cpu, RELAXED) != (uint32_t)sched_getcpu() + 1;
+	if (c->shared->rx_done && !tx_on_ring(c))
+		return NO_PEER;
+	return atomic_load_explicit(&c->rx.control->cpu, RELAXED) == (uint32_t)sched_getcpu() + 1 ? PEER_HERE : PEER_ELSEWHERE;
 }
 
 // rx_unread is more than the ring's size if the peer has written nonsense.

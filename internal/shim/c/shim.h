@@ -182,10 +182,13 @@ void wake_peer(const struct conn *, _Atomic uint32_t *want);
 
 // ring.c: the state of an attached connection.
 
+// Where the peers of a wait last ran. The greatest value counts.
+enum peers { NO_PEER, PEER_HERE, PEER_ELSEWHERE };
+
 void freeze(const struct conn *, enum direction, enum reason);
 void break_connection(const struct conn *, int fd);
 void note_cpu(const struct conn *);
-bool peer_elsewhere(const struct conn *);
+enum peers peer_of(const struct conn *);
 uint64_t rx_unread(const struct conn *);
 uint64_t rx_before(const struct conn *);
 void size_window(const struct conn *, int fd);
@@ -234,10 +237,6 @@ ssize_t conn_send(struct conn *, int fd, struct buffer *, int flags);
 ssize_t conn_sendfile(struct conn *, int fd, int file, off_t *offset, size_t count);
 
 // wait.c: spinning and sleeping.
-
-// Where the peers of a wait last ran. The greatest value counts.
-enum peers { NO_PEER, PEER_HERE, PEER_ELSEWHERE };
-enum peers peer_of(const struct conn *);
 
 struct spin {
 	int64_t until;

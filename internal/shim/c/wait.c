@@ -15,11 +15,6 @@ static PER_THREAD unsigned backoff, skips;
 #define YIELD_PAUSE 50
 static PER_THREAD int64_t no_yields_until;
 
-enum peers peer_of(const struct conn *c)
-{
-	return c->shared->rx_done && !tx_on_ring(c) ? NO_PEER : peer_elsewhere(c) ? PEER_ELSEWHERE : PEER_HERE;
-}
-
 static bool yield(struct spin *spin)
 {
 	const int64_t before = now();
