@@ -111,9 +111,9 @@ func TestSoak(t *testing.T) {
 		assert.Positive(t, counts[what], what)
 	}
 	assert.Equal(t, *connections, counts[countShort])
-	// Empty link groups are kept for a minute, which only a long run has the time to wait for.
+	// Empty SMC-R link groups are kept for ten minutes, which only a long run has the time to wait for.
 	if *duration >= longRun {
-		s.returnToBaseline(3*time.Minute, func(u *Usage) { u.Goroutines, u.Descriptors = u.Goroutines+25, u.Descriptors+25 })
+		s.returnToBaseline(12*time.Minute, func(u *Usage) { u.Goroutines, u.Descriptors = u.Goroutines+25, u.Descriptors+25 })
 	}
 	s.all("Shutdown")
 	s.returnToBaseline(5*time.Second, func(*Usage) {})
@@ -217,7 +217,7 @@ func (s *soak) returnToBaseline(patience time.Duration, allow func(*Usage)) {
 				break
 			}
 			require.Less(s, time.Since(began), patience, "%s holds %+v, and may hold %+v", cast[i].Name, u, limit)
-			time.Sleep(patience / 50)
+			time.Sleep(patience / 100)
 		}
 	}
 }
