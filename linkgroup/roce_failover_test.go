@@ -205,6 +205,24 @@ func TestRoCEConfirmQuotesALinkLongGone(t *testing.T) {
 	}
 }
 
+// The peer may announce an RMB before it hears that one of its links has ended.
+func TestRoCEConfirmRKeyQuotesAnEndedLink(t *testing.T) {
+	bothVersions(t, twoByTwo, func(t *testing.T, w *simWorld) {
+		p := w.connect()
+		time.Sleep(time.Second)
+		g := p.serverConn.group
+		g.mu.Lock()
+		defer g.unlock()
+		kept, ended := g.links[0], g.links[1]
+		g.dropLink(ended, llc.ReasonLostPath, errPortDown)
+
+		require.NoError(t, kept.confirmRKey(llc.ConfirmRKey{RKey: 71, OtherLinks: 1, Others: []llc.LinkRToken{{Link: ended.number, RKey: 72}}}))
+		announced := g.rtokens.Find(kept.id, 71)
+		require.NotNil(t, announced)
+		assert.Same(t, announced, g.rtokens.Find(ended.id, 72), "a CLC Confirm that names the ended link must find the RMB")
+	})
+}
+
 // TestRoCEFailureAtEveryStep cuts each port as the n-th LLC message arrives, for
 // every n of a life that has every flow. A handshake may then be declined, but
 // a connection that was made loses nothing, and the group recovers.
