@@ -10,6 +10,7 @@ import (
 	"github.com/smcnet/smcnet/clc"
 	"github.com/smcnet/smcnet/internal/discovery"
 	"github.com/smcnet/smcnet/internal/negotiate"
+	"github.com/smcnet/smcnet/internal/trace"
 	"github.com/smcnet/smcnet/linkgroup"
 )
 
@@ -60,6 +61,42 @@ func (e *endpoint) settle(ctx context.Context, side func(context.Context, net.Co
 	}
 	e.info.ReadBuffer, e.info.PeerBuffer = e.stream.BufferSizes()
 	return nil
+}
+
+// A clcConn is a TCP connection during its handshake. It sees each message as it
+// is on the wire, since a Write is one whole message and no Read goes beyond one.
+type clcConn struct {
+	net.Conn
+	endpoint *endpoint
+	partial  []byte
+}
+
+func (c *clcConn) Write(p []byte) (int, error) {
+	n, err := c.Conn.Write(p)
+	if err == nil {
+		c.saw(true, p, &c.endpoint.stack.stats.Handshakes.CLCSent)
+	}
+	return n, err
+}
+
+func (c *clcConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	if c.partial = append(c.partial, p[:n]...); n > 0 {
+		if length, err := clc.Length(c.partial); err == nil && length == len(c.partial) {
+			c.saw(false, c.partial, &c.endpoint.stack.stats.Handshakes.CLCReceived)
+			c.partial = c.partial[:0]
+		}
+	}
+	return n, err
+}
+
+func (c *clcConn) saw(sent bool, message []byte, counter *uint64) {
+	s := c.endpoint.stack
+	if s.countHandshake(counter); s.tap.Wants(trace.CLC) {
+		e := c.endpoint.event(trace.CLC)
+		e.Sent, e.Bytes = sent, message
+		s.tap.Emit(e)
+	}
 }
 
 // A brokenError is the reason of a connection that replaces one whose handshake broke.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"net"
 
 	"github.com/smcnet/smcnet/clc"
 	"github.com/smcnet/smcnet/internal/control"
@@ -109,40 +108,4 @@ func (e *endpoint) event(kind trace.Kind) (event trace.Event) {
 	}
 	event.Kind, event.Local, event.Remote = kind, addrPort(e.tcp.LocalAddr()), addrPort(e.tcp.RemoteAddr())
 	return event
-}
-
-// A clcConn is a TCP connection during its handshake. It sees each message as it
-// is on the wire, since a Write is one whole message and no Read goes beyond one.
-type clcConn struct {
-	net.Conn
-	endpoint *endpoint
-	partial  []byte
-}
-
-func (c *clcConn) Write(p []byte) (int, error) {
-	n, err := c.Conn.Write(p)
-	if err == nil {
-		c.saw(true, p, &c.endpoint.stack.stats.Handshakes.CLCSent)
-	}
-	return n, err
-}
-
-func (c *clcConn) Read(p []byte) (int, error) {
-	n, err := c.Conn.Read(p)
-	if c.partial = append(c.partial, p[:n]...); n > 0 {
-		if length, err := clc.Length(c.partial); err == nil && length == len(c.partial) {
-			c.saw(false, c.partial, &c.endpoint.stack.stats.Handshakes.CLCReceived)
-			c.partial = c.partial[:0]
-		}
-	}
-	return n, err
-}
-
-func (c *clcConn) saw(sent bool, message []byte, counter *uint64) {
-	s := c.endpoint.stack
-	if s.countHandshake(counter); s.tap.Wants(trace.CLC) {
-		e := c.endpoint.event(trace.CLC)
-		e.Sent, e.Bytes = sent, message
-		s.tap.Emit(e)
-	}
 }

@@ -12,6 +12,8 @@ import (
 	"os/exec"
 	"sync"
 	"time"
+
+	"github.com/smcnet/smcnet/internal/printable"
 )
 
 // A crew is the workers of one trial. The first failure of any of them ends
@@ -103,7 +105,7 @@ func (e *endpoint) listen(from io.Reader) error {
 			return err
 		}
 		if r.Error != "" {
-			return errors.New(printable(r.Error))
+			return errors.New(printable.String(r.Error))
 		}
 		e.replies <- r
 	}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"strconv"
 	"strings"
 	"time"
 )
@@ -160,12 +159,4 @@ func (d decoder) decode(v any) error {
 		return fmt.Errorf("not a message of smcctl bench: %w", err)
 	}
 	return nil
-}
-
-// printable keeps another host's text from steering the terminal.
-func printable(s string) string {
-	if strings.ContainsFunc(s, func(r rune) bool { return !strconv.IsPrint(r) }) {
-		return strconv.Quote(s)
-	}
-	return s
 }

@@ -9,6 +9,8 @@ import (
 	"strconv"
 	"strings"
 	"text/tabwriter"
+
+	"github.com/smcnet/smcnet/internal/printable"
 )
 
 // A Report is the outcome of Run. Its JSON form is that of smcctl bench --json.
@@ -141,7 +143,7 @@ func (r *Report) WriteText(w io.Writer) error {
 	var out strings.Builder
 	where := "on this host"
 	if r.Peer != "" {
-		where = "to " + printable(r.Peer)
+		where = "to " + printable.String(r.Peer)
 	}
 	fmt.Fprintf(&out, "%s %s, %s; runs: %d of %g s; medians\n\n", r.Mode, where, r.Platform, r.Runs, r.Duration)
 	lines := strings.Split(table.String(), "\n")

@@ -165,7 +165,7 @@ func TestPeersErrorStaysText(t *testing.T) {
 		}
 	}()
 	_, err = Run(t.Context(), mustPlan(t, Options{Peer: ln.Addr().String()}), launcher(t))
-	assert.ErrorContains(t, err, `"\x1b[2J"`)
+	assert.ErrorContains(t, err, `: \x1b[2J`)
 }
 
 func TestFootprintCountsSharedPagesThatExist(t *testing.T) {

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"net"
 	"time"
+
+	"github.com/smcnet/smcnet/internal/printable"
 )
 
 // jobTimeout is how long a client may keep the server waiting for its job.
@@ -31,7 +33,7 @@ func Serve(ctx context.Context, ln net.Listener, l Launcher) error {
 		}
 		hangUp := context.AfterFunc(ctx, func() { c.Close() })
 		if err := serveTrial(ctx, c, l); err != nil {
-			fmt.Fprintf(l.Log, "%v: %s\n", c.RemoteAddr(), printable(err.Error()))
+			fmt.Fprintf(l.Log, "%v: %s\n", c.RemoteAddr(), printable.String(err.Error()))
 			_ = json.NewEncoder(c).Encode(reply{Error: err.Error()}) // the client may be gone
 		}
 		hangUp()
