@@ -19,7 +19,7 @@ import (
 )
 
 // TCP comes first, as the yardstick. It uses package net alone.
-var setups = []struct {
+var setups = [...]struct {
 	mode smc.Mode
 	env  []string
 }{
@@ -28,7 +28,10 @@ var setups = []struct {
 	{smc.ModeSMCR, []string{"SMC_MODES=smcr", "SMC_PNET=lo=DEMO"}},
 }
 
-var duration = flag.Duration("duration", 700*time.Millisecond, "length of each measurement")
+var (
+	duration = flag.Duration("duration", 700*time.Millisecond, "length of each measurement")
+	runs     = flag.Uint("runs", 1, "times that the modes take turns; the medians are shown")
+)
 
 func main() {
 	log.SetFlags(0)
@@ -36,42 +39,18 @@ func main() {
 	flag.Parse()
 	var err error
 	switch args := flag.Args(); {
-	case len(args) == 0:
+	case len(args) == 0 && *runs > 0:
 		err = compare()
 	case len(args) == 2 && args[0] == "server":
 		err = child(func() error { return server(args[1]) })
 	case len(args) == 4 && args[0] == "client":
 		err = child(func() error { return client(args[1], addresses{args[2], args[3]}) })
 	default:
-		log.Fatal("usage: demo [-duration 1s]")
+		log.Fatal("usage: demo [-duration 1s] [-runs 5]")
 	}
 	if err != nil {
 		log.Fatal(err)
 	}
-}
-
-func compare() error {
-	fmt.Print("A server process and a client process, every response checked. This takes a few seconds.\n\n")
-	results := make([]result, len(setups))
-	for i, s := range setups {
-		var err error
-		if results[i], err = runPair(s.mode, s.env); err != nil {
-			return fmt.Errorf("%v: %w", s.mode, err)
-		}
-	}
-	fmt.Printf("%-28s", "Mode")
-	for _, r := range results {
-		fmt.Printf("%17s", r.Mode)
-	}
-	for i, w := range workloads {
-		fmt.Printf("\n%-28s", w.name)
-		for _, r := range results {
-			fmt.Printf("%10s %5.2fx", w.format(r.Rates[i]), r.Rates[i]/results[0].Rates[i])
-		}
-	}
-	fmt.Println("\n\nSMC-R ran on the software RoCE device, over the loopback interface.")
-	fmt.Println("To measure the transports without the cost of HTTP, run smcctl bench.")
-	return nil
 }
 
 // runPair starts a server and a client, and returns what the client measured.

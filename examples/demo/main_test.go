@@ -15,7 +15,7 @@ import (
 func TestMain(m *testing.M) { exampletest.Main(m, main) }
 
 func TestDemo(t *testing.T) {
-	out, err := exampletest.Command(t, "-duration", "20ms").CombinedOutput()
+	out, err := exampletest.Command(t, "-duration", "10ms", "-runs", "2").CombinedOutput()
 	require.NoError(t, err, "%s", out)
 	const speeds = `( +[\d.]+( GB)?/s +[\d.]+x){3}\n`
 	assert.Regexp(t, `\nMode +TCP +SMC-D +SMC-R\n(HTTP.*`+speeds+`){3}(gRPC.*`+speeds+`){2}`, string(out))
