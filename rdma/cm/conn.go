@@ -181,6 +181,21 @@ func (c *conn) hangUp(cause error) {
 	}
 }
 
+// leave ends a connection that has been up with a DREQ that is not resent. One
+// from hangUp may still be waiting for a place in the send queue.
+func (c *conn) leave() {
+	switch c.state {
+	case established:
+		c.tid = c.dev.agent.NewTID()
+	case dreqSent:
+		c.farewell = rdma.ErrClosed
+	default:
+		return
+	}
+	c.tell(&dreq{ids: c.ids, remoteQPN: c.theirs.qpn})
+	c.finish(rdma.ErrClosed)
+}
+
 func (c *conn) reject(about subject, reason Reason, private []byte, cause error) {
 	c.refusal = &rej{ids: c.ids, about: about, reason: reason}
 	if reason == ReasonTimeout {

@@ -246,3 +246,28 @@ func TestManagerClose(t *testing.T) {
 		assert.ErrorIs(t, s.a.NewID().Listen(0), rdma.ErrClosed)
 	})
 }
+
+// There are more connections than mad has room for transactions under way.
+func TestManagerCloseTellsEveryPeer(t *testing.T) {
+	for name, closeIDs := range map[string]bool{"established": false, "disconnecting": true} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, 1, func(t *testing.T, s *sim) {
+				var clients, servers [150]*end
+				for i := range clients {
+					clients[i], servers[i] = s.pair()
+				}
+				s.SetFaults(simnet.Faults{Delay: time.Millisecond})
+				if closeIDs {
+					for _, client := range clients {
+						client.Close()
+					}
+				}
+				require.NoError(t, s.a.Close())
+				time.Sleep(time.Second)
+				for i, server := range servers {
+					require.ErrorIs(t, server.Err(), ErrDisconnected, "connection %d", i)
+				}
+			})
+		})
+	}
+}

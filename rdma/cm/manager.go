@@ -130,11 +130,16 @@ func (m *Manager) Counters() Counters {
 	return c
 }
 
-// Close closes the IDs and the devices. Each peer is told once.
+// Close closes the IDs and the devices. It tells each peer, but waits for none.
 func (m *Manager) Close() (err error) {
 	m.once.Do(func() {
 		m.mu.Lock()
 		m.closed = true
+		for _, d := range m.devices {
+			for _, c := range d.conns {
+				c.leave()
+			}
+		}
 		for id := range m.ids {
 			id.close()
 		}
