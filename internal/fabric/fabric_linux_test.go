@@ -83,3 +83,16 @@ func TestUnusableCardIsReportedOnce(t *testing.T) {
 	require.Equal(t, "eth0", r.Device.Interface)
 	require.True(t, r.Devices[1].RDMA.Port().Software)
 }
+
+func TestAddressWithTwoPrefixesIsOneDevice(t *testing.T) {
+	f := newFabric(map[string]string{"eth0": "NET1"}, Handler{}, system{
+		read: func(map[string]string) (*pnet.Host, error) {
+			prefixes := []netip.Prefix{netip.MustParsePrefix("127.0.0.2/8"), netip.MustParsePrefix("127.0.0.2/32")}
+			return &pnet.Host{Interfaces: []*pnet.Interface{{Index: 2, Name: "eth0", ID: "NET1", MTU: 1500, Up: true, Prefixes: prefixes}}}, nil
+		},
+		ports: func() ([]ibverbs.PortInfo, error) { return nil, nil },
+	})
+	defer f.Close()
+	require.True(t, f.refresh())
+	require.Len(t, f.Devices(), 1)
+}

@@ -48,8 +48,13 @@ func (f *Fabric) plans(host *pnet.Host) (plans []plan, problems []error) {
 	}
 	for _, in := range host.Interfaces {
 		count := make(map[int]int)
+		seen := make(map[netip.Addr]bool) // an address may have several prefix lengths
 		for _, prefix := range in.Prefixes {
 			addr := prefix.Addr()
+			if seen[addr] {
+				continue
+			}
+			seen[addr] = true
 			p := plan{place: place{in.Index, addr}, id: in.ID, name: in.Name, vlan: in.VLAN, mtu: in.MTU}
 			copy(p.mac[:], in.MAC)
 			if p.card = cardAt(ports, p.place); p.card.Device != "" {
