@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/smcnet/smcnet/rdma"
+	"github.com/smcnet/smcnet/rmb"
 )
 
 const (
@@ -39,8 +40,10 @@ type End struct {
 // NewEnd returns an End that is not connected.
 func NewEnd(tb testing.TB, dev rdma.Device, foreign bool) *End {
 	tb.Helper()
-	e := &End{Device: dev, Mem: Map(tb, MemorySize), tb: tb}
-	var err error
+	mem, err := rmb.Map(MemorySize) // a card cannot pin Go's heap
+	require.NoError(tb, err)
+	tb.Cleanup(mem.Unmap)
+	e := &End{Device: dev, Mem: mem, tb: tb}
 	e.CQ, err = dev.CreateCQ(4 * Depth)
 	require.NoError(tb, err)
 	e.PD, err = dev.AllocPD()
