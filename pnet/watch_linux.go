@@ -22,6 +22,7 @@ type Watcher struct {
 
 	socket  *nl.NetlinkSocket
 	stop    chan struct{}
+	closing sync.Once
 	workers sync.WaitGroup
 }
 
@@ -47,6 +48,7 @@ func (w *Watcher) receive(host, routes chan<- struct{}) {
 		messages, _, err := w.socket.Receive()
 		if errors.Is(err, unix.ENOBUFS) || errors.Is(err, unix.EINVAL) { // events were lost, or one was cut short
 			signal(host)
+			signal(routes)
 		} else if err != nil {
 			return
 		}
@@ -82,9 +84,11 @@ func signal(c chan<- struct{}) {
 	}
 }
 
-// Close ends the subscription and waits for its goroutines. Call it once.
+// Close ends the subscription and waits for its goroutines.
 func (w *Watcher) Close() {
-	close(w.stop)
-	w.socket.Close()
+	w.closing.Do(func() {
+		close(w.stop)
+		w.socket.Close()
+	})
 	w.workers.Wait()
 }
