@@ -22,11 +22,10 @@ type Interface struct {
 	Loopback bool
 	Prefixes []netip.Prefix // its usable addresses, each with its prefix length
 
-	// ID is the PNET-ID that applies, or "": that of the base device, or else
-	// of the lowest interface on the way there that has one.
+	// ID is the PNET-ID that applies, or "". It is the lowest one found on the
+	// way down through a VLAN's parent, a bond's members and so on.
 	ID   string
-	Base *Interface // a VLAN's parent, a bond's first member, and so on down; or itself
-	VLAN int        // of the first VLAN device on the way to Base, or 0
+	VLAN int // of the first VLAN device on that way, or 0
 
 	altNames []string
 	lower    []*Interface
@@ -85,18 +84,18 @@ func (h *Host) resolve(extra map[string]string) {
 		}
 	}
 	for _, in := range h.Interfaces {
-		for in.Base = in; ; in.Base = in.Base.lower[0] {
-			if in.VLAN == 0 {
-				in.VLAN = in.Base.tag
-			}
-			if len(in.Base.lower) == 0 {
-				break
-			}
-		}
+		in.VLAN = in.vlan()
 		if in.ID = in.find(extra); in.ID == "" {
 			in.ID = in.find(table)
 		}
 	}
+}
+
+func (in *Interface) vlan() int {
+	if in.tag != 0 || len(in.lower) == 0 {
+		return in.tag
+	}
+	return in.lower[0].vlan()
 }
 
 // find returns the lowest ID at or below in. Linux asks only the member that

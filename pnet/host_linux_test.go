@@ -34,18 +34,18 @@ func TestBaseDevices(t *testing.T) {
 	}, map[string]string{"enp0s3": "EXTRA", "inner": "EXTRA"})
 
 	type result struct {
-		id, base string
-		vlan     int
+		id   string
+		vlan int
 	}
 	got := make(map[string]result)
 	for _, in := range h.Interfaces {
-		got[in.Name] = result{in.ID, in.Base.Name, in.VLAN}
+		got[in.Name] = result{in.ID, in.VLAN}
 	}
 	require.Equal(t, map[string]result{
-		"eth0": {"BASE", "eth0", 0}, "eth1": {"", "eth1", 0}, "bond0": {"BASE", "eth0", 0},
-		"outer": {"BASE", "eth0", 300}, "inner": {"EXTRA", "eth0", 7},
-		"veth0": {"", "veth0", 0}, "tagged": {"UPPER", "veth0", 9},
-		"eth3": {"EXTRA", "eth3", 0}, "foreign": {"", "foreign", 0}, "loop": {"", "loop", 0},
+		"eth0": {"BASE", 0}, "eth1": {"", 0}, "bond0": {"BASE", 0},
+		"outer": {"BASE", 300}, "inner": {"EXTRA", 7},
+		"veth0": {"", 0}, "tagged": {"UPPER", 9},
+		"eth3": {"EXTRA", 0}, "foreign": {"", 0}, "loop": {"", 0},
 	}, got)
 	require.Equal(t, []string{"CARD", "", "CARD"}, []string{h.DeviceID("mlx5_0", 2), h.DeviceID("mlx5_0", 1), h.DeviceID("mlx5_0", 0)})
 }

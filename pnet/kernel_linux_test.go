@@ -45,7 +45,7 @@ func testVLANAndBond(t *testing.T) {
 		"link add link bond1 name bond1.300 type vlan id 300")
 	require.NoError(t, Add(Entry{ID: "UPPER", Interface: "bond1.300"}))
 	vlan := find(t, "bond1.300")
-	require.Equal(t, []any{"UPPER", "eth0", 300}, []any{vlan.ID, vlan.Base.Name, vlan.VLAN})
+	require.Equal(t, []any{"UPPER", 300}, []any{vlan.ID, vlan.VLAN})
 	require.Empty(t, find(t, "bond1").ID)
 
 	require.NoError(t, Add(Entry{ID: "BASE", Interface: "eth0"}))
