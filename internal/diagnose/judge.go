@@ -40,9 +40,10 @@ var firewallFixes = []Fix{
 	{"here, unless that chain accepts replies", "sudo nft insert rule inet filter input udp sport " + discoveryPorts + " accept"},
 }
 
-// pingFixes test the RDMA path without SMC.
+// pingFixes test the RDMA path without SMC. A ping server needs UDP port 4791,
+// which the server that was checked may be holding.
 func (c *Check) pingFixes() []Fix {
-	return []Fix{{"to test the path below SMC: " + there, "smcctl ping -s"}, {"and here", "smcctl ping " + quote(c.remote.Addr().String())}}
+	return []Fix{{"to test the path below SMC: " + there + ", with its SMC-R programs stopped to free UDP port 4791", "smcctl ping -s"}, {"and here", "smcctl ping " + quote(c.remote.Addr().String())}}
 }
 
 func (c *Check) checkFixes() []Fix {

@@ -1,10 +1,12 @@
 package diagnose
 
 import (
+	"io"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 
+	"github.com/smcnet/smcnet/smc"
 	"github.com/smcnet/smcnet/status"
 )
 
@@ -18,4 +20,12 @@ func TestTheServersNamesStayWordsInACommand(t *testing.T) {
 	c.judgeEIDs()
 	assert.Equal(t, `sudo smcctl pnet add NET1 -I 'e'\''; id'`, c.report.Steps[0].Fixes[0].Command)
 	assert.Equal(t, "export SMC_UEID=OURS", c.report.Steps[1].Fixes[0].Command)
+}
+
+func TestTheAdviceToPingSaysWhatMustStop(t *testing.T) {
+	c := Check{told: true}
+	c.judgePath(smc.ModeSMCR, pathTest{err: io.EOF})
+	fix := c.report.Steps[0].Fixes[0]
+	assert.Equal(t, "smcctl ping -s", fix.Command)
+	assert.Contains(t, fix.Where, "stopped to free UDP port 4791")
 }
