@@ -66,14 +66,14 @@ const maxFallbacks = 128
 // AddFallback adds f to its entry. Once the list is full, new codes from peers
 // are counted together as code 0, and new reasons under their code.
 func AddFallback(s *status.Stats, f status.FallbackCount) {
-	i := FindFallback(s.Fallbacks, f)
+	i := findFallback(s.Fallbacks, f)
 	if i < 0 && len(s.Fallbacks) >= maxFallbacks {
 		if f.ByPeer {
 			f.Code, f.Reason = 0, "the peer declined with one of many other codes"
 		} else if undiscovered(f) {
 			f.Reason = "one of many other reasons"
 		}
-		i = FindFallback(s.Fallbacks, f)
+		i = findFallback(s.Fallbacks, f)
 	}
 	if i < 0 {
 		s.Fallbacks = append(s.Fallbacks, f)
@@ -83,8 +83,8 @@ func AddFallback(s *status.Stats, f status.FallbackCount) {
 	s.Fallbacks[i] = f
 }
 
-// FindFallback returns the index of f's entry, or -1.
-func FindFallback(list []status.FallbackCount, f status.FallbackCount) int {
+// findFallback returns the index of f's entry, or -1.
+func findFallback(list []status.FallbackCount, f status.FallbackCount) int {
 	return slices.IndexFunc(list, func(other status.FallbackCount) bool { return SameFallback(f, other) })
 }
 
@@ -102,7 +102,7 @@ func undiscovered(f status.FallbackCount) bool {
 // FallbacksSince returns what has been added to a list since an earlier reading.
 func FallbacksSince(now, earlier []status.FallbackCount) (added []status.FallbackCount) {
 	for _, f := range now {
-		if i := FindFallback(earlier, f); i >= 0 {
+		if i := findFallback(earlier, f); i >= 0 {
 			f.Count -= min(f.Count, earlier[i].Count)
 		}
 		if f.Count > 0 {
