@@ -5,6 +5,7 @@ package tcpopt
 import (
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"syscall"
 	"testing"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/cilium/ebpf"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/smcnet/smcnet/internal/tcpopt/cgroup"
 	"github.com/smcnet/smcnet/internal/tcpopt/cgrouptest"
@@ -49,6 +51,22 @@ func TestUnprivileged(t *testing.T) {
 		mustPass(t, child.Place(again(t, "served")))
 		require.NoError(t, Disable(dir))
 		mustPass(t, child.Place(again(t, "refused")))
+	})
+}
+
+// The verifier is stricter with whoever lacks CAP_PERFMON.
+func TestTwoCapabilitiesAreEnough(t *testing.T) {
+	isolated(t, func(string) {
+		runtime.LockOSThread() // for good, since capabilities belong to the thread
+		var sets [2]unix.CapUserData
+		for _, c := range []int{unix.CAP_BPF, unix.CAP_NET_ADMIN} {
+			sets[c/32].Permitted |= 1 << (c % 32)
+			sets[c/32].Effective |= 1 << (c % 32)
+		}
+		require.NoError(t, unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]))
+		o := open(t)
+		requirePair(t, o, o, listen(t, o, "127.0.0.1:0"), true)
+		requirePair(t, o, nil, listen(t, o, "127.0.0.1:0"), false)
 	})
 }
 

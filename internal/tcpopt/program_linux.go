@@ -73,6 +73,8 @@ func program(installed bool) code {
 	return slices.Concat(
 		code{
 			asm.Mov.Reg(ctx, asm.R1),
+			// Without CAP_PERFMON, the verifier lets no helper fill a word that was never set.
+			asm.StoreImm(asm.RFP, stackWord, 0, asm.Word),
 			field(asm.R0, ctxOp),
 			asm.JEq.Imm(asm.R0, unix.BPF_SOCK_OPS_HDR_OPT_LEN_CB, "header"),
 			asm.JEq.Imm(asm.R0, unix.BPF_SOCK_OPS_WRITE_HDR_OPT_CB, "header"),
