@@ -148,7 +148,7 @@ func (s *scope) migrate(cmd *cobra.Command, args []string) error {
 }
 
 func (s *scope) testLinkTimeout(cmd *cobra.Command, args []string) error {
-	var timeout pingTime
+	var timeout durationFlag
 	if len(args) > 0 {
 		if err := timeout.Set(args[0]); err != nil {
 			return usageError(fmt.Errorf("%q: %w", args[0], err))

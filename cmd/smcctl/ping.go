@@ -15,11 +15,14 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/smcnet/smcnet/internal/control"
 	"github.com/smcnet/smcnet/internal/rping"
 	"github.com/smcnet/smcnet/internal/trace"
 	"github.com/smcnet/smcnet/rdma"
 	"github.com/smcnet/smcnet/rdma/cm"
 	"github.com/smcnet/smcnet/rdma/mad"
+	"github.com/smcnet/smcnet/smc"
+	"github.com/smcnet/smcnet/status"
 )
 
 type pingFlags struct {
@@ -60,8 +63,8 @@ four round trips, retransmissions, and the largest path MTU that reaches the pee
 	f.Uint16VarP(&p.port, "port", "p", rping.Port, "the connection manager's `port`, which is neither TCP nor UDP")
 	f.StringVarP(&p.source, "source", "I", "", "the local `address` (default: that of the route)")
 	p.client.Interval, p.client.Timeout = 200*time.Millisecond, 8*time.Second
-	f.VarP((*pingTime)(&p.client.Interval), "interval", "i", "pause between rounds")
-	f.VarP((*pingTime)(&p.client.Timeout), "timeout", "W", "longest wait for the peer")
+	f.VarP((*durationFlag)(&p.client.Interval), "interval", "i", "pause between rounds")
+	f.VarP((*durationFlag)(&p.client.Timeout), "timeout", "W", "longest wait for the peer")
 	f.IntVar(&p.mtu, "mtu", 0, "ask for at most this path MTU: 256, 512, 1024, 2048 or 4096 `bytes`")
 	f.Uint8Var(&p.client.TOS, "tos", 0, "the IP type of service, a `byte` such as 0x68")
 	f.BoolVarP(&p.ipv4, "ipv4", "4", false, "use IPv4 only")
@@ -80,25 +83,6 @@ four round trips, retransmissions, and the largest path MTU that reaches the pee
 		cmd.MarkFlagsMutuallyExclusive("server", name)
 	}
 	return cmd
-}
-
-// A pingTime is a duration, or a number of seconds as ping takes it.
-type pingTime time.Duration
-
-func (t *pingTime) Type() string   { return "duration" }
-func (t *pingTime) String() string { return time.Duration(*t).String() }
-
-func (t *pingTime) Set(s string) error {
-	s = strings.ToLower(strings.ReplaceAll(s, " ", ""))
-	if _, err := strconv.ParseFloat(s, 64); err == nil {
-		s += "s"
-	}
-	d, err := time.ParseDuration(s)
-	if err != nil || d < 0 {
-		return errors.New("want a time such as 0.5, 2s or 10ms")
-	}
-	*t = pingTime(d)
-	return nil
 }
 
 func (p *pingFlags) check(cmd *cobra.Command, args []string) error {
@@ -248,4 +232,20 @@ func (p *pingFlags) serve(ctx context.Context, m *cm.Manager, local netip.AddrPo
 		return err
 	}
 	return nil
+}
+
+// serveTrace lets "smcctl trace" see a process that has no stack. The result may be nil.
+func serveTrace(tap *trace.Tap) *control.Server {
+	if config, _ := smc.ConfigFromEnv(); config.NoControl {
+		return nil
+	}
+	s, _ := control.Serve(control.Target{Tap: tap, Snapshot: func(bool) status.Snapshot { return status.Snapshot{Time: time.Now()} }})
+	return s
+}
+
+func datagramEvent(e mad.Event) trace.Event {
+	return trace.Event{
+		Kind: trace.MAD, Sent: e.Sent, Bytes: e.Data, Lost: uint64(e.Missed),
+		Local: netip.AddrPortFrom(e.Local.GID.Addr(), 0), Remote: netip.AddrPortFrom(e.Peer.GID.Addr(), 0),
+	}
 }

@@ -68,7 +68,7 @@ func (o *pingOutput) summary(r rping.Report, err error) {
 		return
 	}
 	o.line("%s, %s of data, %d of the connection manager, %s received",
-		pingCount(uint64(r.Rounds), "round"), pingCount(r.Retransmissions, "retransmission"), r.CMRetransmissions, pingCount(r.Duplicates, "duplicate"))
+		plural(uint64(r.Rounds), "round"), plural(r.Retransmissions, "retransmission"), r.CMRetransmissions, plural(r.Duplicates, "duplicate"))
 	if t := r.RTT; t.N > 0 {
 		o.line("rtt min/avg/max = %.3f/%.3f/%.3f ms", pingMillis(t.Min), pingMillis(t.Mean()), pingMillis(t.Max))
 	}
@@ -83,8 +83,8 @@ func (o *pingOutput) served(r rping.Report, err error) {
 	case err != nil:
 		o.line("%v: failed: %v; %s", r.Remote, err, pingMTU(r))
 	default:
-		o.line("%v: %s, rtt %.3f ms, %s, %s", r.Remote, pingCount(uint64(r.Rounds), "round"),
-			pingMillis(r.RTT.Mean()), pingCount(r.Retransmissions, "retransmission"), pingMTU(r))
+		o.line("%v: %s, rtt %.3f ms, %s, %s", r.Remote, plural(uint64(r.Rounds), "round"),
+			pingMillis(r.RTT.Mean()), plural(r.Retransmissions, "retransmission"), pingMTU(r))
 	}
 }
 
@@ -98,13 +98,6 @@ func pingMTU(r rping.Report) string {
 		return fmt.Sprintf("path MTU %v works, but %v does not: an interface on the way has a smaller MTU than this one", r.WorkingMTU, r.MTU)
 	}
 	return fmt.Sprintf("path MTU %v is unconfirmed: the peer answered no probe of any size", r.MTU)
-}
-
-func pingCount(n uint64, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return fmt.Sprint(n, " ", noun)
 }
 
 func pingMillis(d time.Duration) float64 { return float64(d.Microseconds()) / 1000 }

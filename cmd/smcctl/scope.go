@@ -6,20 +6,18 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/smcnet/smcnet/internal/control"
-	"github.com/smcnet/smcnet/smc"
 	"github.com/smcnet/smcnet/status"
 )
 
 // A scope is the processes that a verb is about, and how it shows them.
 type scope struct {
 	selectors selectors
-	patience  pingTime
+	patience  durationFlag
 	asJSON    bool
 	mode      modeFlag // "" means all
 
@@ -35,7 +33,7 @@ type scope struct {
 
 // addFlags gives a verb and those below it the flags that choose processes.
 func (s *scope) addFlags(cmd *cobra.Command) {
-	s.patience = pingTime(control.DefaultPatience)
+	s.patience = durationFlag(control.DefaultPatience)
 	f := cmd.PersistentFlags()
 	f.Var(&s.selectors, "pid", "only these processes, by `ID`; 4711.2 is the second stack of 4711")
 	f.Var(&s.patience, "timeout", "give up on a process that is silent for this long")
@@ -62,62 +60,6 @@ func (s *scope) addVerbFlags(cmd *cobra.Command, details string) *cobra.Command 
 	}
 	return cmd
 }
-
-func completeWords(words ...string) cobra.CompletionFunc {
-	return cobra.FixedCompletions(words, cobra.ShellCompDirectiveNoFileComp)
-}
-
-func completePIDs(*cobra.Command, []string, string) (words []string, _ cobra.ShellCompDirective) {
-	found, _ := control.Find(nil, 0)
-	for _, p := range found {
-		if p.PID != 0 {
-			words = append(words, cobra.CompletionWithDesc(p.ID(), p.Name))
-		}
-	}
-	return words, cobra.ShellCompDirectiveNoFileComp
-}
-
-type selectors []control.Selector
-
-func (s *selectors) Type() string   { return "ID" }
-func (s *selectors) String() string { return "" }
-
-// Set takes a list, such as pidof prints. An empty one must not come to mean all.
-func (s *selectors) Set(list string) error {
-	words := splitWords(list)
-	if len(words) == 0 {
-		return errors.New("no process ID is given")
-	}
-	for _, word := range words {
-		one, err := control.ParseSelector(word)
-		if err != nil {
-			return err
-		}
-		*s = append(*s, one)
-	}
-	return nil
-}
-
-func splitWords(lists ...string) []string {
-	return strings.Fields(strings.ReplaceAll(strings.Join(lists, " "), ",", " "))
-}
-
-// A modeFlag is status.SMCD or status.SMCR.
-type modeFlag string
-
-func (m *modeFlag) Type() string   { return "mode" }
-func (m *modeFlag) String() string { return string(*m) }
-
-func (m *modeFlag) Set(text string) error {
-	var mode smc.Mode
-	if mode.UnmarshalText([]byte(text)) != nil || mode == smc.ModeTCP {
-		return errors.New("want smcd or smcr")
-	}
-	*m = modeFlag(mode.String())
-	return nil
-}
-
-func (m modeFlag) has(mode string) bool { return m == "" || string(m) == mode }
 
 // modes returns the SMC modes that are in scope.
 func (s *scope) modes() []string {
@@ -182,9 +124,4 @@ func (s *scope) change(cmd *cobra.Command, targets []control.Answer, r control.R
 
 func warn(cmd *cobra.Command, format string, args ...any) {
 	fmt.Fprintf(cmd.ErrOrStderr(), cmd.Root().Name()+": "+format+"\n", args...)
-}
-
-// abbreviates reports whether word is the start of a keyword, in any case.
-func abbreviates(word, keyword string) bool {
-	return word != "" && strings.HasPrefix(keyword, strings.ToLower(word))
 }

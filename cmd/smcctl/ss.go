@@ -183,8 +183,6 @@ func (o *ssOptions) ownColumns() []socketColumn {
 		ofStream(">Ring", func(s *status.Stream) string { return byteSize(s.ReadBuffer) }))
 }
 
-func addressName(a netip.AddrPort) string { return choose(a.IsValid(), a.String(), "") }
-
 func (o *ssOptions) smcssColumns() []socketColumn {
 	return []socketColumn{
 		{"State", func(r socketRow) string { return r.State + choose(r.State == cdc.AppFinCloseWait.String(), "1", "") }},

@@ -135,7 +135,7 @@ func (f *frame) lines(height int) []string {
 		sum.Sent, sum.Received, sum.Fallbacks = sum.Sent+p.Sent, sum.Received+p.Received, sum.Fallbacks+p.Fallbacks
 	}
 	lines := append([]string{
-		fmt.Sprintf("%s   %s   open: %d SMC-D, %d SMC-R, %d TCP", f.Time.Format(time.TimeOnly), pingCount(uint64(len(f.Processes)), "stack"), sum.SMCD, sum.SMCR, sum.TCP),
+		fmt.Sprintf("%s   %s   open: %d SMC-D, %d SMC-R, %d TCP", f.Time.Format(time.TimeOnly), plural(uint64(len(f.Processes)), "stack"), sum.SMCD, sum.SMCR, sum.TCP),
 		fmt.Sprintf("sent %sB/s   received %sB/s   fallbacks %s/s", rateName(sum.Sent), rateName(sum.Received), rateName(sum.Fallbacks)),
 	}, f.Problems[:min(len(f.Problems), 3)]...)
 
