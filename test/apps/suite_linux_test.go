@@ -82,3 +82,8 @@ func TestShimHasNoWarnings(t *testing.T) {
 	t.Parallel()
 	require.NoError(t, shim.Compile(filepath.Join(t.TempDir(), "shim.so"), append([]string{"-Wconversion", "-O0"}, warnings...)...))
 }
+
+func TestShimBacksOff(t *testing.T) {
+	t.Parallel()
+	plain.run(t, compileC(t, "spin"))
+}

@@ -236,7 +236,7 @@ ssize_t conn_recv(struct conn *, int fd, struct buffer *, int flags);
 ssize_t conn_send(struct conn *, int fd, struct buffer *, int flags);
 ssize_t conn_sendfile(struct conn *, int fd, int file, off_t *offset, size_t count);
 
-// wait.c: spinning and sleeping.
+// spin.c: waiting without sleeping.
 
 struct spin {
 	int64_t until;
@@ -247,6 +247,14 @@ bool begin_spin(struct spin *, enum peers, int64_t deadline);
 bool keep_spinning(struct spin *);
 void end_spin(bool hit);
 
+// watcher.c: a thread's set of bells.
+
+int watch_bell(struct conn *, enum direction);
+void drain_bells(const struct conn *only);
+void drop_bells_after_fork(void);
+
+// wait.c: the wait of a blocking call.
+
 // A blocking is the state of one blocking call across its waits.
 struct blocking {
 	struct signal_counts signals;
@@ -256,9 +264,6 @@ struct blocking {
 };
 static inline struct blocking begin_blocking(void) { return (struct blocking){.signals = signal_counts}; }
 int block(struct blocking *, struct conn *, int fd, enum direction, int flags, bool partial);
-int watch_bell(struct conn *, enum direction);
-void drain_bells(const struct conn *only);
-void drop_bells_after_fork(void);
 #define STALL_CHECK ((int64_t)STALL_CHECK_MS * MS)
 #define NO_BELL_CHECK MS
 

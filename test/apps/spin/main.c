@@ -1,0 +1,106 @@
+// Runs the shim's spin.c on a clock that moves only when the test says so.
+#include "../../../internal/shim/c/spin.c"
+
+#include <assert.h>
+
+static int64_t clock_ns = SECOND;
+static int64_t time_away; // what a yield takes
+static int yields;
+
+int clock_gettime(clockid_t clock, struct timespec *t)
+{
+	assert(clock == CLOCK_MONOTONIC);
+	*t = to_timespec(clock_ns);
+	return 0;
+}
+
+static long count_yield(long number, ...)
+{
+	assert(number == SYS_sched_yield);
+	yields++;
+	clock_ns += time_away;
+	return 0;
+}
+
+long (*real_syscall)(long, ...) = count_yield;
+void find_real(void) { abort(); }
+
+// wait_for waits for a peer on our processor, which answers or does not. It
+// returns the number of yields.
+static int wait_for(bool answer)
+{
+	struct spin spin;
+	yields = 0;
+	if (begin_spin(&spin, PEER_HERE, FOREVER)) {
+		while (!answer && keep_spinning(&spin))
+			;
+		end_spin(answer);
+	}
+	return yields;
+}
+
+// skipped returns how many waits go without a yield, before one that has some.
+static int skipped(bool answer)
+{
+	int n = 0;
+	while (wait_for(answer) == 0 && n < 1000)
+		n++;
+	return n;
+}
+
+static void *backs_off_from_a_silent_peer(void *unused)
+{
+	const int want[] = {0, 1, 3, 7, 15, 31, 32, 32};
+	const int first = wait_for(false);
+	assert(first == YIELDS);
+	for (size_t i = 0; i < LENGTH(want); i++) {
+		const int got = skipped(false);
+		assert(got == want[i]);
+	}
+	// One answer ends the skipping, and a few more the memory of it.
+	skipped(true);
+	for (int i = 0; i < 6; i++) {
+		const int got = wait_for(true);
+		assert(got == 1);
+	}
+	wait_for(false);
+	const int got = skipped(false);
+	assert(got == 0);
+	return unused;
+}
+
+// check_pause lets one yield take away, and requires no other for so long after it began.
+static void check_pause(int64_t away, int64_t pause)
+{
+	const int64_t end = clock_ns + pause;
+	time_away = away;
+	const int hogged = wait_for(true);
+	time_away = 0;
+	clock_ns = end - 1;
+	const int during = wait_for(true);
+	clock_ns = end;
+	const int after = wait_for(true);
+	assert(hogged == 1 && during == 0 && after == 1);
+}
+
+static void *pauses_beside_a_busy_stranger(void *unused)
+{
+	time_away = HOGGED;
+	const int brief = wait_for(true) + wait_for(true);
+	assert(brief == 2);
+	check_pause(4 * MS, 200 * MS);
+	check_pause(100 * MS, SECOND);
+	return unused;
+}
+
+// Each case gets a thread, and so a history, of its own.
+int main(void)
+{
+	void *(*const cases[])(void *) = {backs_off_from_a_silent_peer, pauses_beside_a_busy_stranger};
+	for (size_t i = 0; i < LENGTH(cases); i++) {
+		pthread_t thread;
+		if (pthread_create(&thread, NULL, cases[i], NULL) != 0 || pthread_join(thread, NULL) != 0)
+			return 1;
+	}
+	return 0;
+}
