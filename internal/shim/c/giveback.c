@@ -38,6 +38,11 @@ void copy_settings(int fd, long flags, int stand_in)
 	copy_option(fd, stand_in, SO_SNDTIMEO);
 }
 
+void replace_socket(int fd, int stand_in)
+{
+	SYS(dup3, stand_in, fd, SYS(fcntl, fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
+}
+
 // take_stand_in puts it behind each of the connection's descriptors, and closes
 // it. Without one the connection is reset. It needs table_lock.
 void take_stand_in(struct conn *c, int stand_in)
@@ -49,7 +54,7 @@ void take_stand_in(struct conn *c, int stand_in)
 		if (!is_socket_of(c, fd))
 			continue;
 		if (stand_in >= 0)
-			SYS(dup3, stand_in, fd, SYS(fcntl, fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
+			replace_socket(fd, stand_in);
 		else
 			break_connection(c, fd);
 	}

@@ -35,6 +35,22 @@ static int copy_high(int fd)
 	return copy;
 }
 
+// move_high closes fd only if it succeeds. It needs table_lock.
+static bool move_high(int fd, _Atomic int *owner)
+{
+	int copy = copy_high(fd);
+	if (copy < 0)
+		return false;
+	table_put(copy, &marker);
+	owners[copy] = owner;
+	hidden_end = MAX(hidden_end, copy + 1);
+	*owner = copy;
+	if (kind_of(fd) == HIDDEN)
+		table_put(fd, NULL);
+	SYS(close, fd);
+	return true;
+}
+
 // hide moves fd out of the way, and keeps its number up to date in *owner. It
 // closes fd in any case.
 bool hide(int fd, _Atomic int *owner)
@@ -42,16 +58,13 @@ bool hide(int fd, _Atomic int *owner)
 	if (fd < 0)
 		return false;
 	lock(&table_lock);
-	int copy = copy_high(fd);
-	if (copy >= 0) {
-		table_put(copy, &marker);
-		owners[copy] = owner;
-		hidden_end = MAX(hidden_end, copy + 1);
+	const bool moved = move_high(fd, owner);
+	if (!moved) {
+		*owner = -1;
+		SYS(close, fd);
 	}
-	*owner = copy;
-	SYS(close, fd);
 	unlock(&table_lock);
-	return copy >= 0;
+	return moved;
 }
 
 void close_hidden(_Atomic int *owner)
@@ -71,17 +84,10 @@ bool evict_hidden(int fd)
 	if (kind_of(fd) != HIDDEN || in_vfork())
 		return true;
 	lock(&table_lock);
-	int copy = copy_high(fd);
-	if (copy >= 0) {
-		table_put(copy, &marker);
-		owners[copy] = owners[fd];
-		*owners[copy] = copy;
-		hidden_end = MAX(hidden_end, copy + 1);
-		table_put(fd, NULL);
-		SYS(close, fd);
-	}
+	// Another thread may have closed it since the first look.
+	const bool freed = kind_of(fd) != HIDDEN || move_high(fd, owners[fd]);
 	unlock(&table_lock);
-	return copy >= 0;
+	return freed;
 }
 
 // close_visible is close_range for all but the hidden descriptors.

@@ -18,8 +18,7 @@ void freeze(const struct conn *c, enum direction direction, enum reason reason)
 // break_connection resets a connection whose bytes cannot all be delivered.
 void break_connection(const struct conn *c, int fd)
 {
-	const struct sockaddr nowhere = {.sa_family = AF_UNSPEC};
-	SYS(connect, fd, &nowhere, sizeof nowhere);
+	tcp_disconnect(fd);
 	freeze(c, RX, REASON_CORRUPT);
 	freeze(c, TX, REASON_CORRUPT);
 	c->shared->fin_seen = true;

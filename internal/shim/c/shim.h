@@ -215,6 +215,7 @@ bool tcp_counts(int fd, struct tcp_counts *);
 int get_option(int fd, int level, int option);
 int tcp_unread(int fd);
 int tcp_events(int fd);
+void tcp_disconnect(int fd);
 
 // buffer.c, recv.c and send.c: the data path.
 
@@ -311,6 +312,7 @@ void give_back_all(enum reason);
 void give_back_rights(const struct msghdr *);
 void stay_plain(struct conn *);
 void copy_settings(int fd, long flags, int stand_in);
+void replace_socket(int fd, int stand_in);
 void take_stand_in(struct conn *, int stand_in);
 
 // fork.c: who else holds a connection.

@@ -22,7 +22,7 @@ static bool handshake(int lease, int fd, long flags)
 	debug(fd, "is relayed by the broker, over SMC");
 	CONN_OF(c, fd);
 	if (!c) { // one of stdio's
-		SYS(dup3, stand_in, fd, SYS(fcntl, fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
+		replace_socket(fd, stand_in);
 		SYS(close, stand_in);
 		return true;
 	}
@@ -58,8 +58,7 @@ bool smcr_connect(int fd, const struct sockaddr *to, socklen_t len)
 	if (handshake(lease, fd, flags))
 		return true;
 	// The broker may have died at any point.
-	const struct sockaddr nowhere = {.sa_family = AF_UNSPEC};
-	SYS(connect, fd, &nowhere, sizeof nowhere);
+	tcp_disconnect(fd);
 	get_option(fd, SOL_SOCKET, SO_ERROR);
 	SYS(fcntl, fd, F_SETFL, flags);
 	set_mark(fd, mark);

@@ -46,3 +46,10 @@ int tcp_events(int fd)
 		;
 	return p.revents;
 }
+
+// tcp_disconnect resets the connection, whoever else holds the socket.
+void tcp_disconnect(int fd)
+{
+	const struct sockaddr nowhere = {.sa_family = AF_UNSPEC};
+	SYS(connect, fd, &nowhere, sizeof nowhere);
+}
