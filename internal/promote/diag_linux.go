@@ -31,8 +31,7 @@ func Address(a net.Addr) layout.Address {
 	return address
 }
 
-// ErrElsewhere says that the other end cannot share memory with us.
-var ErrElsewhere = errors.New("the other end is not in this network namespace")
+var errElsewhere = errors.New("the other end is not in this network namespace")
 
 // A farEnd is the socket at the other end of a connection.
 type farEnd struct {
@@ -72,11 +71,11 @@ func findFarEnd(o *layout.Offer) (farEnd, error) {
 	replies, err := request.Execute(unix.NETLINK_SOCK_DIAG, nl.SOCK_DIAG_BY_FAMILY)
 	switch {
 	case errors.Is(err, unix.ENOENT):
-		return farEnd{}, ErrElsewhere
+		return farEnd{}, errElsewhere
 	case err != nil:
 		return farEnd{}, fmt.Errorf("sock_diag: %w", err)
 	case len(replies) != 1 || len(replies[0]) < replyLen || replies[0][replyState] == unix.BPF_TCP_LISTEN:
-		return farEnd{}, ErrElsewhere // an unknown pair finds the listener
+		return farEnd{}, errElsewhere // an unknown pair finds the listener
 	}
 	return farEnd{binary.NativeEndian.Uint32(replies[0][replyUID:]), binary.NativeEndian.Uint32(replies[0][replyInode:])}, nil
 }

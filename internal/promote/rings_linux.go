@@ -65,6 +65,15 @@ func newRings(stream *linkgroup.Stream) *Rings {
 	return &Rings{Rx: newRing(own), Tx: newRing(theirs), Bell: -1, stream: stream}
 }
 
+var errBadBell = errors.New("the peer's bell could make us block")
+
+// isUnixStream keeps us from writing to, and waiting on, whatever a peer passes.
+func isUnixStream(fd int) bool {
+	domain, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_DOMAIN) // 0 for what is no socket
+	kind, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_TYPE)
+	return domain == unix.AF_UNIX && kind == unix.SOCK_STREAM
+}
+
 // shareBell makes the bell at the server, and passes it to the client.
 func (r *Rings) shareBell(c *Channel, server, sameUser bool) error {
 	if !server {
@@ -76,10 +85,10 @@ func (r *Rings) shareBell(c *Channel, server, sameUser bool) error {
 			return err
 		}
 		r.Bell, r.BellKind = fds[0], kind
-		if kind != layout.BellSocket && (kind != layout.BellReads || !sameUser) {
-			return errors.New("the peer's bell could make us block")
+		if kind == layout.BellSocket && isUnixStream(r.Bell) || kind == layout.BellReads && sameUser {
+			return nil
 		}
-		return nil
+		return errBadBell
 	}
 
 	if _, _, err := Receive[uint8](c, 0); err != nil {
@@ -137,7 +146,7 @@ func (r *Rings) Describe(c *status.Connection) {
 	s.Unread, s.PeerUnread = r.Rx.unread(rx), r.Tx.unread(tx)
 	s.Rx = status.CDC{Producer: r.Rx.cursor(rx), Consumer: r.Tx.cursor(r.Tx.Consumer.Load())}
 	s.Tx = status.CDC{Producer: r.Tx.cursor(tx), Consumer: r.Rx.cursor(c.Received)}
-	if reason := r.BackOnTCP(); reason != nil {
+	if reason := r.backOnTCP(); reason != nil {
 		c.Mode, c.Stream = status.TCP, nil
 		c.Fallback = &status.Fallback{Code: uint32(clc.DiagOptUnsupp), Reason: reason.Error()}
 	}
@@ -152,9 +161,9 @@ func (r Ring) cursor(count uint64) status.Cursor {
 	return status.Cursor{Wrap: uint16(count & layout.CountMask / size), Offset: uint32(count % size)}
 }
 
-// BackOnTCP returns why both directions have left their rings, or else nil. The
+// backOnTCP returns why both directions have left their rings, or else nil. The
 // end of a stream does not count.
-func (r *Rings) BackOnTCP() error {
+func (r *Rings) backOnTCP() error {
 	if r.Rx.Producer.Load()&r.Tx.Producer.Load()&layout.Frozen == 0 {
 		return nil
 	}
