@@ -173,7 +173,9 @@ func (a *Announcement) await(ctx context.Context, conn *net.TCPConn) error {
 			if here != (l.reach() == Namespace) {
 				a.withdrawFrom(l)
 			} else if here && (end.owned || claimed) && (!end.owned || l.channel.uid != end.uid) {
-				a.reason = ErrWrongUser
+				if a.reason = ErrWrongUser; end.closed {
+					a.reason = ErrHungUp
+				}
 				a.withdrawFrom(l)
 			} else if !here && a.claimant == nil {
 				l.send(message{kind: kindAnnounce, nonce: a.nonce, client: local, server: remote})

@@ -44,6 +44,7 @@ type farEnd struct {
 	cookie uint64
 	uid    uint32 // not to be trusted unless owned
 	owned  bool   // a process has it: it is accepted, and not closed
+	closed bool   // it has sent its FIN
 }
 
 var errElsewhere = errors.New("the other end is not in this network namespace")
@@ -102,6 +103,7 @@ func (d *diag) farEnd(c *net.TCPConn) (farEnd, error) {
 		cookie: uint64(host.Uint32(body[replyCookie:])) | uint64(host.Uint32(body[replyCookie+4:]))<<32,
 		uid:    host.Uint32(body[replyUID:]),
 		owned:  host.Uint32(body[replyInode:]) != 0,
+		closed: body[replyState] == unix.BPF_TCP_FIN_WAIT1 || body[replyState] == unix.BPF_TCP_FIN_WAIT2,
 	}, nil
 }
 

@@ -52,6 +52,7 @@ var (
 	ErrUnclaimed  = errors.New("no SMC listener claimed the connection in time: the server is stopped or overloaded, or shares its port with a plain one")
 	ErrBusy       = errors.New("the server has too many connections waiting to be accepted")
 	ErrWrongUser  = errors.New("the SMC listener on that port does not belong to the server's user")
+	ErrHungUp     = errors.New("the server closed the connection before the handshake")
 	ErrPlain      = errors.New("the client did not ask for SMC")
 	ErrWithdrawn  = errors.New("the client gave up waiting for SMC")
 )

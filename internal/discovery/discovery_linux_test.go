@@ -107,6 +107,16 @@ func TestProposalInPiecesIsAgreed(t *testing.T) {
 	assert.Zero(t, r.intents())
 }
 
+func TestServerThatClaimsAndDiesIsNoImpostor(t *testing.T) {
+	r := newRig(t)
+	conn, a := r.dial(r.tcp.Addr(), false)
+	c, err := r.accept()
+	require.NoError(t, err)
+	require.NoError(t, c.conn.Close())
+	_, err = a.Await(t.Context(), conn)
+	assert.ErrorIs(t, err, ErrHungUp)
+}
+
 func TestPlainClientBesideAnAnnouncedOne(t *testing.T) {
 	r := newRig(t)
 	r.dial(r.tcp.Addr(), true)
