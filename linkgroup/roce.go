@@ -45,9 +45,6 @@ func NewRoCE(config RoCEConfig) (*RoCE, error) {
 	return &RoCE{config: config, unfreed: map[*roceGroup]struct{}{}}, nil
 }
 
-// PeerID returns the stack's own ID.
-func (m *RoCE) PeerID() clc.PeerID { return m.config.PeerID }
-
 // AddDevice puts a device to use. The links of a group are all on devices with
 // the same pnet, which is a PNET-ID or any other name for a network.
 func (m *RoCE) AddDevice(d rdma.Device, pnet string) error {

@@ -92,7 +92,7 @@ func (g *roceGroup) offerLink(invited *link) (retry bool) {
 	g.mu.Lock()
 	defer g.unlock()
 	switch {
-	case l.state == LinkActive:
+	case l.state == linkActive:
 		g.linkAdded(l)
 		return false
 	case errors.Is(err, errRejected):
@@ -106,7 +106,7 @@ func (g *roceGroup) offerLink(invited *link) (retry bool) {
 // beginOffer makes the server's end of a new link, if one is of any use.
 func (g *roceGroup) beginOffer(devices []*roceDevice, invited bool) (carrier, l *link, retry bool) {
 	carrier = g.carrier()
-	if carrier == nil || g.peer.maxLinks() < 2 || len(g.links) > 2 || g.kind() == Symmetric {
+	if carrier == nil || g.peer.maxLinks() < 2 || len(g.links) > 2 || g.kind() == symmetric {
 		return nil, nil, false
 	}
 	alternates := g.alternates(devices, carrier)
@@ -186,7 +186,7 @@ func (g *roceGroup) acceptLink(carrier *link, request llc.AddLink) {
 	}
 	g.mu.Lock()
 	defer g.unlock()
-	if l.state == LinkActive {
+	if l.state == linkActive {
 		g.linkAdded(l)
 	} else {
 		g.dropLink(l, llc.ReasonLostPath, err)
@@ -195,7 +195,7 @@ func (g *roceGroup) acceptLink(carrier *link, request llc.AddLink) {
 
 // beginAccept makes the client's end of a new link, or returns nil to reject it.
 func (g *roceGroup) beginAccept(devices []*roceDevice, carrier *link, request llc.AddLink) *link {
-	if carrier.state != LinkActive || g.peer.maxLinks() < 2 || len(g.links) > 2 ||
+	if carrier.state != linkActive || g.peer.maxLinks() < 2 || len(g.links) > 2 ||
 		request.Link == 0 || g.linkByNumber(request.Link) != nil || !request.MTU.Valid() {
 		return nil
 	}

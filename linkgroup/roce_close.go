@@ -97,8 +97,8 @@ func (c *RoCEConn) reviewReset(elapsed time.Duration) bool {
 	w := &c.resetWait
 	switch w.elapsed += elapsed; {
 	case w.elapsed < abortTimeout:
-	case w.link == nil || w.link.state == LinkInactive:
-		if w.link = c.rx.link; w.link.state == LinkInactive {
+	case w.link == nil || w.link.state == linkInactive:
+		if w.link = c.rx.link; w.link.state == linkInactive {
 			w.link = c.group.carrier()
 		}
 		if w.link != nil {

@@ -14,11 +14,8 @@ import (
 	"github.com/smcnet/smcnet/rmb"
 )
 
-// ErrInDoubt matches a client's error from [RoCEConn.Confirm] if the server may
-// think that the handshake is over. It is then too late to decline.
-var ErrInDoubt = errors.New("the server may have confirmed the link")
-
 var (
+	errInDoubt   = errors.New("the server may have confirmed the link")
 	errNoLink    = errors.New("the link group has no active link")
 	errCancelled = errors.New("the handshake was given up")
 )
@@ -103,7 +100,7 @@ func (c *RoCEConn) enter(l *link) error {
 		return &DeclineError{clc.DiagNoActLink, g.cause()}
 	case l == nil:
 		return &DeclineError{clc.DiagNoActLink, errNoLink}
-	case l.state == LinkInactive:
+	case l.state == linkInactive:
 		return &DeclineError{clc.DiagNoSrvLink, errLinkDown}
 	}
 	for taken := true; taken || g.lastToken == 0; _, taken = g.conns.Get(g.lastToken) {
@@ -166,6 +163,7 @@ func (c *RoCEConn) Complete(theirs RoCEBuffer) error {
 //
 // The server decides: it gives up after a second or two, and must then decline.
 // A client waits until ctx ends, which the caller sees to when a Decline comes.
+// It must not decline itself: the server may think that the handshake is over.
 func (c *RoCEConn) Confirm(ctx context.Context) error {
 	if !c.FirstContact {
 		return nil
@@ -228,7 +226,7 @@ func (g *roceGroup) awaitFirstLink(ctx context.Context) (err error) {
 	}
 	g.end(llc.ReasonLostPath, context.Cause(ctx))
 	if g.established {
-		return fmt.Errorf("%w: %w", g.cause(), ErrInDoubt)
+		return fmt.Errorf("%w: %w", g.cause(), errInDoubt)
 	}
 	return g.cause()
 }

@@ -17,7 +17,7 @@ const formerLinks = 8
 // carrier returns the best link for an LLC message, or nil if none is active.
 func (g *roceGroup) carrier() (best *link) {
 	for _, l := range g.links {
-		if l.state == LinkActive && (best == nil || l.device.up.Load() && (!best.device.up.Load() || l.health.silent < best.health.silent)) {
+		if l.state == linkActive && (best == nil || l.device.up.Load() && (!best.device.up.Load() || l.health.silent < best.health.silent)) {
 			best = l
 		}
 	}
@@ -53,7 +53,7 @@ func (g *roceGroup) bestLink() *link {
 // deactivate stops a link. Its last completions are still dispatched before the
 // keeper frees it.
 func (g *roceGroup) deactivate(l *link) {
-	l.state = LinkInactive
+	l.state = linkInactive
 	_ = l.qp.Close() // nothing more could be done for it
 	close(l.down)
 	g.links = slices.DeleteFunc(g.links, func(other *link) bool { return other == l })
@@ -90,10 +90,10 @@ func (g *roceGroup) dropLink(l *link, reason llc.Reason, cause error) {
 // The notice goes first, and stops the peer's end of the link. A WRITE that is
 // still on its way there could otherwise land on data newer than its replay.
 func (g *roceGroup) removeLink(l *link, notice llc.Message, cause error) {
-	if l.state == LinkInactive {
+	if l.state == linkInactive {
 		return
 	}
-	wasActive := l.state == LinkActive
+	wasActive := l.state == linkActive
 	g.deactivate(l)
 	to := g.carrier()
 	if to == nil {

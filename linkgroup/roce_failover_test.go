@@ -24,9 +24,9 @@ var simSeeds = flag.Uint64("roce.seeds", 1, "how many seeds each SMC-R simulatio
 
 var lossy = simnet.Faults{Loss: 0.03, Duplicate: 0.02, Reorder: 0.05, Delay: 50 * time.Microsecond}
 
-func linkConns(g RoCEGroupInfo) (conns []int) {
+func linkConns(g groupView) (conns []int) {
 	for _, l := range g.Links {
-		conns = append(conns, l.Conns)
+		conns = append(conns, l.Connections)
 	}
 	return conns
 }
@@ -34,14 +34,14 @@ func linkConns(g RoCEGroupInfo) (conns []int) {
 func TestRoCEGroupKinds(t *testing.T) {
 	for _, c := range []struct {
 		o              simOptions
-		server, client GroupKind
+		server, client groupKind
 	}{
-		{simOptions{}, Single, Single},
-		{twoByTwo, Symmetric, Symmetric},
-		{simOptions{serverDevices: 3, clientDevices: 3}, Symmetric, Symmetric},
-		{simOptions{serverDevices: 2}, AsymmetricPeer, AsymmetricLocal},
-		{simOptions{clientDevices: 2}, AsymmetricLocal, AsymmetricPeer},
-		{simOptions{serverDevices: 2, clientDevices: 2, terms: RoCEPeer{MaxLinks: 1}}, Single, Single},
+		{simOptions{}, single, single},
+		{twoByTwo, symmetric, symmetric},
+		{simOptions{serverDevices: 3, clientDevices: 3}, symmetric, symmetric},
+		{simOptions{serverDevices: 2}, asymmetricPeer, asymmetricLocal},
+		{simOptions{clientDevices: 2}, asymmetricLocal, asymmetricPeer},
+		{simOptions{serverDevices: 2, clientDevices: 2, terms: RoCEPeer{MaxLinks: 1}}, single, single},
 	} {
 		bothVersions(t, c.o, func(t *testing.T, w *simWorld) {
 			w.connect()
@@ -52,7 +52,7 @@ func TestRoCEGroupKinds(t *testing.T) {
 			time.Sleep(2 * time.Minute)
 			w.requireKinds(c.server, c.client)
 			for _, h := range w.hosts {
-				want := map[GroupKind][]int{Single: {4}, Symmetric: {2, 2}, AsymmetricPeer: {4, 0}, AsymmetricLocal: {4, 0}}[c.server]
+				want := map[groupKind][]int{single: {4}, symmetric: {2, 2}, asymmetricPeer: {4, 0}, asymmetricLocal: {4, 0}}[c.server]
 				assert.Equal(t, want, linkConns(h.group(t)))
 				assert.Zero(t, h.group(t).LinksLost)
 			}
@@ -77,7 +77,7 @@ func TestRoCEDevicesComeAndGo(t *testing.T) {
 				w.addDevice(h, h.addrs[0].As4()[3])
 				time.Sleep(time.Second)
 			}
-			w.requireKinds(Symmetric, Symmetric)
+			w.requireKinds(symmetric, symmetric)
 			require.Len(t, w.client.group(t).Links, 2)
 
 			for _, h := range hosts {
@@ -86,7 +86,7 @@ func TestRoCEDevicesComeAndGo(t *testing.T) {
 				assert.True(t, h.Busy(h.devices[1]))
 				time.Sleep(time.Second)
 			}
-			w.requireKinds(Single, Single)
+			w.requireKinds(single, single)
 			for _, p := range pairs {
 				p.ping(t)
 			}
@@ -168,7 +168,7 @@ func TestRoCEEachLinkFailsAndReturns(t *testing.T) {
 				assert.Greater(t, w.client.group(t).Failovers, before)
 				c.set(w, false)
 				time.Sleep(40 * time.Second)
-				w.requireKinds(Symmetric, Symmetric)
+				w.requireKinds(symmetric, symmetric)
 			}
 		})
 	}
@@ -184,7 +184,7 @@ func TestRoCEConfirmQuotesALinkLongGone(t *testing.T) {
 						cut{device: device}.set(w, down)
 						time.Sleep(5 * time.Second)
 					}
-					w.requireKinds(Symmetric, Symmetric)
+					w.requireKinds(symmetric, symmetric)
 				}
 			}
 			w.connect() // holds the RMB
@@ -197,7 +197,7 @@ func TestRoCEConfirmQuotesALinkLongGone(t *testing.T) {
 			c, err := w.client.Join(t.Context(), w.client.device(), w.asPeer(w.server), s.Buffer, false, w.sizes)
 			require.NoError(t, err)
 			flap(0, turns)
-			require.Equal(t, LinkInactive, s.named.state)
+			require.Equal(t, linkInactive, s.named.state)
 			require.NoError(t, s.Complete(c.Buffer))
 			w.streams = append(w.streams, c.Stream(), s.Stream())
 			simPair{c.Stream(), s.Stream(), c, s}.ping(t)
@@ -315,7 +315,7 @@ func liveThrough(t *testing.T, o simOptions, c cut, step int) (seen []llc.Type) 
 		p.ping(t)
 		for _, h := range w.hosts {
 			groups := h.Groups()
-			assert.Equal(t, Symmetric, groups[len(groups)-1].Kind)
+			assert.Equal(t, symmetric, groups[len(groups)-1].Kind)
 		}
 	})
 	return seen

@@ -108,7 +108,7 @@ func (l *link) confirm(ctx context.Context) error {
 	request := func() {
 		g.mu.Lock()
 		defer g.unlock()
-		if l.state == LinkActivating && l.out.empty() {
+		if l.state == linkActivating && l.out.empty() {
 			l.send(l.confirmLinkMessage())
 		}
 	}

@@ -32,7 +32,7 @@ func TestRoCEForeignEcho(t *testing.T) {
 			p.serverConn.TCPEnded(io.EOF) // a FIN means nothing
 			require.NoError(t, p.echo(i, 100<<10, 100*time.Millisecond))
 		}
-		w.requireKinds(Symmetric, Symmetric)
+		w.requireKinds(symmetric, symmetric)
 	})
 }
 

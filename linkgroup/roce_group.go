@@ -61,7 +61,7 @@ type roceGroup struct {
 	retired     bool       // it takes no new connections
 	farewell    llc.Reason // what to tell the peer at the end, or 0
 	peerEnded   bool       // the peer has sent DELETE LINK for all links
-	counters    GroupCounters
+	counters    groupCounters
 	introduced  status.Peer
 	released    status.Counters // the sums of the connections and links that have gone
 }

@@ -47,7 +47,7 @@ type healthCounts struct {
 
 // sound reports whether the link is fit for new work.
 func (l *link) sound() bool {
-	return l.state == LinkActive && l.device.up.Load() && l.health.silent < l.group.owner.testLinkTimeout()/2
+	return l.state == linkActive && l.device.up.Load() && l.health.silent < l.group.owner.testLinkTimeout()/2
 }
 
 // probe asks for a TEST LINK, and returns the number that its answer will have.
@@ -101,7 +101,7 @@ func (g *roceGroup) test(ctx context.Context) error {
 		return errNoLink
 	}
 	for n := l.probe(); l.health.answered < n; {
-		if l.state == LinkInactive {
+		if l.state == linkInactive {
 			return errLinkDown
 		}
 		if ctx.Err() != nil {
@@ -136,7 +136,7 @@ func (g *roceGroup) portChanged(d *roceDevice, up bool) {
 	}
 	if slices.ContainsFunc(g.links, func(l *link) bool { return l.device == d }) {
 		for _, l := range g.links {
-			if l.device != d && l.state == LinkActive {
+			if l.device != d && l.state == linkActive {
 				l.probe()
 			}
 		}
@@ -192,7 +192,7 @@ func (g *roceGroup) tick(elapsed time.Duration) (busy bool) {
 	g.mu.Lock()
 	defer g.unlock()
 	var buf [3]*link
-	links := slices.DeleteFunc(append(buf[:0], g.links...), func(l *link) bool { return l.state != LinkActive })
+	links := slices.DeleteFunc(append(buf[:0], g.links...), func(l *link) bool { return l.state != linkActive })
 	answers := slices.ContainsFunc(links, func(l *link) bool { return l.health.answered != l.health.before.answered })
 	suspect := false
 	for _, l := range links {

@@ -11,24 +11,24 @@ import (
 	"github.com/smcnet/smcnet/rmb"
 )
 
-// A LinkState is a stage in the life of a link.
+// A linkState is a stage in the life of a link.
 //
-//	LinkActivating --CONFIRM LINK--> LinkActive --> LinkInactive
+//	linkActivating --CONFIRM LINK--> linkActive --> linkInactive
 //	       \-----------------------------------------^
-type LinkState uint8
+type linkState uint8
 
 // The states, numbered as in Linux.
 const (
-	LinkInactive LinkState = iota + 1
-	LinkActivating
-	LinkActive
+	linkInactive linkState = iota + 1
+	linkActivating
+	linkActive
 )
 
-func (s LinkState) String() string {
+func (s linkState) String() string {
 	switch s {
-	case LinkActivating:
+	case linkActivating:
 		return "activating"
-	case LinkActive:
+	case linkActive:
 		return "active"
 	}
 	return "inactive"
@@ -83,7 +83,7 @@ type link struct {
 	down      chan struct{} // closed when it becomes inactive
 
 	// The rest is guarded by group.mu.
-	state    LinkState
+	state    linkState
 	number   llc.LinkNumber
 	peer     linkEnd // zero until it is connected
 	peerUID  uint32
@@ -93,8 +93,7 @@ type link struct {
 	out      outbox
 	reposts  []rdma.RecvWR // scratch
 	health   health
-	counters LinkCounters
-	meter    linkMeter
+	counters linkCounters
 }
 
 // newLink makes an activating link on which every region is registered. The
@@ -105,7 +104,7 @@ func (g *roceGroup) newLink(d *roceDevice) (*link, error) {
 	}
 	g.lastLink++
 	l := &link{
-		group: g, device: d, id: g.lastLink, depths: shallowQueues, state: LinkActivating,
+		group: g, device: d, id: g.lastLink, depths: shallowQueues, state: linkActivating,
 		confirmed: make(chan struct{}), down: make(chan struct{}), regions: map[*roceRegion]rdma.MR{},
 	}
 	if l.ownKind() {
@@ -211,9 +210,10 @@ func (l *link) complete(completions []rdma.Completion, woken []*Stream) []*Strea
 	if l.freed {
 		return woken
 	}
-	l.counters.Completions += uint64(len(completions))
-	l.counters.Batches++
-	l.meter.largestBatch = max(l.meter.largestBatch, len(completions))
+	n := &l.counters.completions
+	n.Count += uint64(len(completions))
+	n.Batches++
+	n.LargestBatch = max(n.LargestBatch, int64(len(completions)))
 	l.reposts = l.reposts[:0]
 	var failure error
 	for i := range completions {
@@ -232,7 +232,7 @@ func (l *link) complete(completions []rdma.Completion, woken []*Stream) []*Strea
 			l.acknowledged()
 		}
 	}
-	if failure == nil && len(l.reposts) > 0 && l.state != LinkInactive {
+	if failure == nil && len(l.reposts) > 0 && l.state != linkInactive {
 		failure = l.qp.PostRecv(l.reposts)
 	}
 	if failure != nil {

@@ -22,19 +22,19 @@ func (l *link) receiveLLC(b []byte) {
 		g.counters.Dropped++
 		return
 	}
-	l.counters.LLCReceived++
+	l.counters.control.LLCReceived++
 	if m, ok := m.(llc.DeleteLink); ok && !m.Response {
 		l.deleteLink(m)
 		return
 	}
-	if l.state == LinkInactive {
+	if l.state == linkInactive {
 		return
 	}
 	if m, ok := m.(llc.ConfirmLink); ok {
 		l.confirmLink(m)
 		return
 	}
-	if l.state != LinkActive {
+	if l.state != linkActive {
 		g.counters.Dropped++
 		return
 	}
@@ -97,14 +97,14 @@ func (l *link) confirmLinkMessage() llc.ConfirmLink {
 // answers only on an active link.
 func (l *link) confirmLink(m llc.ConfirmLink) {
 	g := l.group
-	if l.state != LinkActivating || m.Response != (g.role == Server) || g.ctx.Err() != nil {
+	if l.state != linkActivating || m.Response != (g.role == Server) || g.ctx.Err() != nil {
 		return
 	}
 	if l == g.first && !m.NoEyeCatcher {
 		g.end(llc.ReasonProtocol, &DeclineError{clc.DiagRMBEEyeCatcher, errors.New("the peer wants an eye-catcher in each ring")})
 		return
 	}
-	l.state, l.peerUID, g.established = LinkActive, m.UserID, true
+	l.state, l.peerUID, g.established = linkActive, m.UserID, true
 	defer l.note("link up", nil, false) // by when it has its number
 	if g.role == Server {
 		l.setConfirmed()

@@ -161,7 +161,7 @@ func (g *roceGroup) confirmRKey(ctx context.Context, r *roceRegion) error {
 		token := l.rtoken(r)
 		request := llc.ConfirmRKey{RKey: token.RKey, Addr: token.Addr}
 		for _, other := range g.links {
-			if other != l && other.state == LinkActive {
+			if other != l && other.state == linkActive {
 				token := other.rtoken(r)
 				request.Others = append(request.Others, llc.LinkRToken{Link: other.number, RKey: token.RKey, Addr: token.Addr})
 				request.OtherLinks++

@@ -86,7 +86,7 @@ func (o *outbox) addCDC(c *RoCEConn, m cdc.Message, a announcement, hurried bool
 	start := len(o.encoded)
 	o.encoded = m.Append(o.encoded)
 	o.addSend(rdma.SendWR{Flags: flags, Buf: o.encoded[start:]}, flight{conn: c, announcement: a, hurried: hurried})
-	c.link.counters.CDCSent++
+	c.link.counters.control.CDCSent++
 	if c.link.traced() {
 		c.link.trace(true, o.encoded[start:], c)
 	}
@@ -94,9 +94,9 @@ func (o *outbox) addCDC(c *RoCEConn, m cdc.Message, a announcement, hurried bool
 
 // send queues an LLC message, which leaves when group.mu is released.
 func (l *link) send(m llc.Message) {
-	if l.state != LinkInactive {
+	if l.state != linkInactive {
 		l.out.llc = append(l.out.llc, m.Append(nil, l.group.peer.Version))
-		l.counters.LLCSent++
+		l.counters.control.LLCSent++
 		if l.traced() {
 			l.trace(true, l.out.llc[len(l.out.llc)-1], nil)
 		}
@@ -161,7 +161,7 @@ func (l *link) addCDCs() {
 // acknowledged takes in the completion of the oldest SEND.
 func (l *link) acknowledged() {
 	o := &l.out
-	if l.state == LinkInactive || o.size == 0 {
+	if l.state == linkInactive || o.size == 0 {
 		return // its connections have been rewound
 	}
 	f := o.flights[o.oldest]

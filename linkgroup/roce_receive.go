@@ -62,7 +62,7 @@ func (l *link) receive(b []byte) *Stream {
 		g.counters.Dropped++
 		return nil
 	}
-	l.counters.CDCReceived++
+	l.counters.control.CDCReceived++
 	rx := &c.rx
 	switch {
 	case m.Flags&cdc.FailoverValidation != 0:
@@ -80,7 +80,7 @@ func (l *link) receive(b []byte) *Stream {
 			rx.doubt.latest = &latest
 		}
 	case !m.Seq.Before(rx.seq):
-		if l != rx.link && l.state == LinkActive {
+		if l != rx.link && l.state == linkActive {
 			c.follow(l)
 		}
 		c.apply(m, l)
@@ -110,7 +110,7 @@ func (c *RoCEConn) apply(m cdc.Message, l *link) {
 		arrived, ok1 := advance(rx.producer, m.Producer, uint32(c.Buffer.Size))
 		read, ok2 := advance(rx.consumer, m.Consumer, c.stream.peerSize)
 		if ok1 && ok2 && c.tx.consumed+uint64(read) <= c.tx.produced {
-			l.counters.BytesReceived += uint64(arrived)
+			l.counters.bytesReceived += uint64(arrived)
 			if arrived >= bulkWrite {
 				l.device.polling.bulk.Store(true)
 			}
@@ -198,7 +198,7 @@ func (c *RoCEConn) review(elapsed time.Duration) bool {
 	g, rx := c.group, &c.rx
 	switch {
 	case rx.held == 0:
-	case rx.heldLink.state == LinkInactive:
+	case rx.heldLink.state == linkInactive:
 		if l := g.carrier(); l != nil {
 			rx.heldLink, rx.heldProbe = l, l.probe()
 		}

@@ -207,7 +207,7 @@ func (c *RoCEConn) addWrites(from, to uint64) bool {
 	if !c.group.peer.Foreign { // a card is quicker with long WRITEs
 		flags = rdma.Divisible
 	}
-	l.counters.BytesSent += to - from
+	l.counters.bytesSent += to - from
 	for from < to {
 		src, dst := from%ours, from%theirs
 		n := min(to-from, ours-src, theirs-dst)
@@ -215,8 +215,8 @@ func (c *RoCEConn) addWrites(from, to uint64) bool {
 			Op: rdma.OpWrite, Flags: flags, Buf: c.tx.buffer[src : src+n], LKey: key,
 			RKey: token.RKey, RemoteAddr: token.Addr + c.peerOffset + dst,
 		})
-		l.counters.Writes++
-		l.meter.writeSizes[tally.Bucket(int(n))]++
+		l.counters.writes++
+		l.counters.writeSizes[tally.Bucket(int(n))]++
 		from += n
 	}
 	return true

@@ -84,11 +84,11 @@ func (g *roceGroup) sayFarewell() {
 
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
-	if g.waitUntil(ctx, func() bool { return l.state == LinkInactive || l.out.empty() }) && g.peer.Foreign {
+	if g.waitUntil(ctx, func() bool { return l.state == linkInactive || l.out.empty() }) && g.peer.Foreign {
 		// Linux replies in kind, and keeps its group until that is acknowledged.
 		ctx, cancel := context.WithTimeout(ctx, courtesy)
 		defer cancel()
-		g.waitUntil(ctx, func() bool { return l.state == LinkInactive || g.peerEnded })
+		g.waitUntil(ctx, func() bool { return l.state == linkInactive || g.peerEnded })
 	}
 }
 
@@ -99,7 +99,7 @@ func (g *roceGroup) loseDevice(d *roceDevice) {
 	if g.preferred == d {
 		g.preferred = nil
 	}
-	if !slices.ContainsFunc(g.links, func(l *link) bool { return l.device != d && l.state == LinkActive }) {
+	if !slices.ContainsFunc(g.links, func(l *link) bool { return l.device != d && l.state == linkActive }) {
 		if slices.ContainsFunc(g.links, func(l *link) bool { return l.device == d }) {
 			g.end(llc.ReasonOperator, errDeviceRemoved)
 		}

@@ -46,11 +46,7 @@ func (g *roceGroup) describe() status.LinkGroup {
 		Peer: g.introduced, Type: g.kind().String(), PNETID: g.pnet, Counters: g.released,
 	}
 	c := &group.Counters
-	c.Control.Dropped = g.counters.Dropped
-	c.Paths = status.Paths{
-		LinksAdded: g.counters.LinksAdded, LinksLost: g.counters.LinksLost,
-		Failovers: g.counters.Failovers, Migrations: g.counters.Migrations,
-	}
+	c.Control.Dropped, c.Paths = g.counters.Dropped, g.counters.Paths
 	if g.preferred != nil {
 		group.Preferred = g.preferred.port.Device
 	}
@@ -58,7 +54,7 @@ func (g *roceGroup) describe() status.LinkGroup {
 	for _, l := range slices.Concat(g.links, g.dying) {
 		link := l.describe()
 		addLink(c, link.Counters)
-		if l.state != LinkInactive {
+		if l.state != linkInactive {
 			link.Current = slices.Contains(working, l)
 			group.Links = append(group.Links, link)
 		}
@@ -87,11 +83,10 @@ func (l *link) describe() status.Link {
 		UserID: l.userID(), PeerUserID: l.peerUID, MTU: l.peer.MTU.Bytes(), Connections: l.conns,
 	}
 	c := &link.Counters
-	c.Traffic.Tx.Bytes, c.Traffic.Rx.Bytes = n.BytesSent, n.BytesReceived
-	c.RDMA.Writes = status.Flow{Bytes: n.BytesSent, Calls: n.Writes, Sizes: l.meter.writeSizes}
-	c.Control = status.Control{CDCSent: n.CDCSent, CDCReceived: n.CDCReceived, LLCSent: n.LLCSent, LLCReceived: n.LLCReceived}
-	c.Completions = status.Completions{Count: n.Completions, Batches: n.Batches, LargestBatch: int64(l.meter.largestBatch)}
-	if l.state != LinkInactive {
+	c.Traffic.Tx.Bytes, c.Traffic.Rx.Bytes = n.bytesSent, n.bytesReceived
+	c.RDMA.Writes = status.Flow{Bytes: n.bytesSent, Calls: n.writes, Sizes: n.writeSizes}
+	c.Control, c.Completions = n.control, n.completions
+	if l.state != linkInactive {
 		for i := range l.out.size {
 			c.RDMA.InFlight += int64(l.out.flights[(l.out.oldest+i)%len(l.out.flights)].writes)
 		}
@@ -103,10 +98,19 @@ func (l *link) describe() status.Link {
 	return link
 }
 
-// A linkMeter is what a link counts besides its [LinkCounters].
-type linkMeter struct {
-	writeSizes   status.Histogram
-	largestBatch int
+// linkCounters count from the start of a link.
+type linkCounters struct {
+	bytesSent, bytesReceived uint64
+	writes                   uint64 // RDMA WRITEs posted
+	writeSizes               status.Histogram
+	control                  status.Control
+	completions              status.Completions
+}
+
+// groupCounters count from the start of a link group.
+type groupCounters struct {
+	status.Paths
+	Dropped uint64 // messages that were malformed or had no taker
 }
 
 // free keeps the counts of a group that has no users any more.
@@ -130,7 +134,8 @@ func (m *RoCE) ResetPeaks(group uint32) {
 		g.mu.Lock()
 		*peak, g.released.Completions.LargestBatch = max(*peak, g.released.Completions.LargestBatch), 0
 		for _, l := range slices.Concat(g.links, g.dying) {
-			*peak, l.meter.largestBatch = max(*peak, int64(l.meter.largestBatch)), 0
+			n := &l.counters.completions
+			*peak, n.LargestBatch = max(*peak, n.LargestBatch), 0
 		}
 		g.mu.Unlock()
 	}

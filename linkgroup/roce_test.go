@@ -37,13 +37,13 @@ func TestRoCEEcho(t *testing.T) {
 			assert.Equal(t, i == 0, p.serverConn.FirstContact)
 			require.NoError(t, p.echo(uint64(i), 400<<10, 0))
 		}
-		w.requireKinds(Single, Single)
+		w.requireKinds(single, single)
 		assert.Equal(t, 3, w.server.group(t).PeerRMBs)
 
 		time.Sleep(15 * time.Second)
 		for _, h := range w.hosts {
 			g := h.group(t)
-			assert.Equal(t, []int{0, 1, 1}, []int{g.Conns, g.RMBs, g.PeerRMBs}, "unused RMBs are withdrawn")
+			assert.Equal(t, []int{0, 1, 1}, []int{g.Connections, g.RMBs, g.PeerRMBs}, "unused RMBs are withdrawn")
 			assert.Zero(t, h.budget.Used())
 		}
 	})
@@ -64,7 +64,7 @@ func TestRoCEFurtherGroup(t *testing.T) {
 		for _, h := range w.hosts {
 			groups := h.Groups()
 			require.Len(t, groups, 2)
-			assert.ElementsMatch(t, []int{255, 45}, []int{groups[0].Conns, groups[1].Conns})
+			assert.ElementsMatch(t, []int{255, 45}, []int{groups[0].Connections, groups[1].Connections})
 		}
 		for i, p := range pairs {
 			wg.Go(func() { assert.NoError(t, p.echo(uint64(i), 2000, 0)) })
@@ -77,14 +77,14 @@ func TestRoCEIdleGroupIsTestedAndThenEnds(t *testing.T) {
 	simulate(t, simOptions{}, func(t *testing.T, w *simWorld) {
 		p := w.connect()
 		time.Sleep(time.Second)
-		before := w.server.group(t).Links[0].LLCReceived
+		before := w.server.group(t).Links[0].Counters.Control.LLCReceived
 		time.Sleep(5 * time.Minute)
-		assert.InDelta(t, 14, w.server.group(t).Links[0].LLCReceived-before, 6)
+		assert.InDelta(t, 14, w.server.group(t).Links[0].Counters.Control.LLCReceived-before, 6)
 		p.ping(t)
 		p.close(t)
 
 		time.Sleep(9 * time.Minute)
-		w.requireKinds(Single, Single)
+		w.requireKinds(single, single)
 		time.Sleep(time.Minute + 2*time.Second)
 		assert.Empty(t, w.server.Groups())
 		assert.Empty(t, w.client.Groups())
@@ -101,7 +101,7 @@ func TestRoCECorking(t *testing.T) {
 		}
 		_, err := io.ReadFull(p.server, make([]byte, 1000))
 		require.NoError(t, err)
-		assert.EqualValues(t, 3, p.clientConn.Link().CDCSent)
+		assert.EqualValues(t, 3, w.client.group(t).Counters.Control.CDCSent)
 		assert.Less(t, time.Since(start), time.Millisecond, "nothing waits for a delayed acknowledgement")
 	})
 }
@@ -187,7 +187,7 @@ func TestRoCEAbandonedRingWaitsForThePeer(t *testing.T) {
 		assert.NoError(t, c.Stream().Close())
 		time.Sleep(time.Second)
 		assert.Zero(t, w.server.budget.Used())
-		assert.Zero(t, w.client.group(t).Conns)
+		assert.Zero(t, w.client.group(t).Connections)
 	})
 }
 

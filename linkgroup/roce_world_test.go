@@ -138,7 +138,7 @@ func (h *simHost) device() *softroce.Device {
 
 func (w *simWorld) asPeer(h *simHost) RoCEPeer {
 	p := w.terms
-	p.ID, p.GID = h.PeerID(), h.device().Port().GID
+	p.ID, p.GID = h.config.PeerID, h.device().Port().GID
 	return p
 }
 
@@ -180,7 +180,7 @@ func (w *simWorld) handshake() (simPair, error) {
 		return simPair{}, err
 	}
 	if err := <-confirmed; err != nil {
-		assert.ErrorIs(w.t, err, ErrInDoubt, "the server has the connection")
+		assert.ErrorIs(w.t, err, errInDoubt, "the server has the connection")
 		s.Abandon()
 		c.Abandon()
 		return simPair{}, err
@@ -205,14 +205,14 @@ func diagnosisOf(err error) clc.Diagnosis {
 	return 0
 }
 
-func (h *simHost) group(t *testing.T) RoCEGroupInfo {
+func (h *simHost) group(t *testing.T) groupView {
 	t.Helper()
 	groups := h.Groups()
 	require.Len(t, groups, 1)
 	return groups[0]
 }
 
-func (w *simWorld) requireKinds(server, client GroupKind) {
+func (w *simWorld) requireKinds(server, client groupKind) {
 	w.t.Helper()
 	require.Equal(w.t, server, w.server.group(w.t).Kind, "server")
 	require.Equal(w.t, client, w.client.group(w.t).Kind, "client")

@@ -111,14 +111,6 @@ func (s *Stream) notePeer() {
 	}
 }
 
-// State returns the state of the close state machine.
-func (s *Stream) State() cdc.State {
-	s.ctl.mu.Lock()
-	defer s.ctl.mu.Unlock()
-	s.notePeer()
-	return s.ctl.closer.State()
-}
-
 // awaitFinal settles a closed stream, or asks for a signal to try again.
 func (s *Stream) awaitFinal() {
 	s.ctl.mu.Lock()
