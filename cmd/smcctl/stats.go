@@ -77,7 +77,7 @@ go on counting from the start, except for the largest batch.`,
 	return cmd
 }
 
-func (o *statsOptions) parse(args []string) (err error) {
+func (o *statsOptions) parse(cmd *cobra.Command, args []string) (err error) {
 	for _, word := range splitWords(args...) {
 		matches := slices.DeleteFunc(slices.Clone(control.Parts), func(p control.Part) bool { return !abbreviates(word, string(p)) })
 		switch {
@@ -94,7 +94,7 @@ func (o *statsOptions) parse(args []string) (err error) {
 	} else {
 		o.parts = control.Parts
 	}
-	if o.group != "" {
+	if cmd.Flags().Changed("linkgroup") { // an empty ID must not come to mean all
 		if o.id, err = parseGroupID(o.group); err != nil {
 			return usageError(err)
 		}
@@ -103,7 +103,7 @@ func (o *statsOptions) parse(args []string) (err error) {
 }
 
 func (o *statsOptions) reset(cmd *cobra.Command, args []string) error {
-	if err := o.parse(args); err != nil {
+	if err := o.parse(cmd, args); err != nil {
 		return err
 	}
 	return o.list(cmd, func(answers []control.Answer) (err error) {
@@ -132,22 +132,22 @@ func (o *statsOptions) show(cmd *cobra.Command, args []string) error {
 	if len(args) > 0 && args[0] == "show" {
 		args = args[1:]
 	}
-	if err := o.parse(args); err != nil {
+	if err := o.parse(cmd, args); err != nil {
 		return err
 	}
 	by := strings.NewReplacer("-", "", " ", "", "_", "").Replace(strings.ToLower(o.by))
-	if o.id != 0 && by != "link" {
-		by = "linkgroup"
-	}
-	view := map[string]func(*cobra.Command, []control.Answer) error{
-		"total": o.showTotal, "process": o.showProcesses, "stack": o.showProcesses,
-		"linkgroup": func(cmd *cobra.Command, a []control.Answer) error { return o.showGroups(cmd, a, false) },
-		"link":      func(cmd *cobra.Command, a []control.Answer) error { return o.showGroups(cmd, a, true) },
-	}[by]
-	if view == nil {
+	if !slices.Contains([]string{"total", "process", "stack", "linkgroup", "link"}, by) {
 		return usageError(fmt.Errorf("--by takes total, process, linkgroup or link, not %q", o.by))
 	}
-	return o.list(cmd, func(answers []control.Answer) error { return view(cmd, answers) })
+	return o.list(cmd, func(answers []control.Answer) error {
+		switch {
+		case o.id != 0 || by == "linkgroup" || by == "link":
+			return o.showGroups(cmd, answers, by == "link")
+		case by == "total":
+			return o.showTotal(cmd, answers)
+		}
+		return o.showProcesses(cmd, answers)
+	})
 }
 
 func (o *statsOptions) showTotal(cmd *cobra.Command, answers []control.Answer) error {
