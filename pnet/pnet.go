@@ -17,7 +17,7 @@ import (
 // An Entry gives a PNET-ID to an interface, a device, or both. The table stores
 // the two apart. Neither has to exist yet.
 type Entry struct {
-	ID        string `json:"pnetid"`
+	ID        string `json:"pnet_id"`
 	Interface string `json:"interface,omitempty"`
 	Device    string `json:"device,omitempty"` // a RoCE or ISM device
 	Port      uint8  `json:"port,omitempty"`   // of a RoCE device: 1 or 2; Add takes 0 as 1

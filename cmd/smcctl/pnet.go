@@ -2,14 +2,10 @@ package main
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"slices"
-	"strconv"
-	"strings"
-	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
@@ -129,7 +125,7 @@ func (o *pnetOptions) add(cmd *cobra.Command) error {
 	}
 	host, err := pnet.Read(nil)
 	if err == nil && e.Interface != "" && !slices.ContainsFunc(host.Interfaces, func(in *pnet.Interface) bool { return in.HasName(e.Interface) }) {
-		fmt.Fprintf(cmd.ErrOrStderr(), "smcctl: there is no interface %q yet; the entry will apply when there is\n", e.Interface)
+		warn(cmd, "there is no interface %q yet; the entry will apply when there is", e.Interface)
 	}
 	return nil
 }
@@ -149,7 +145,7 @@ func (o *pnetOptions) show(cmd *cobra.Command) error {
 		}
 	}
 	if o.asJSON {
-		return json.NewEncoder(cmd.OutOrStdout()).Encode(append([]pnet.Entry{}, entries...))
+		return printRows(cmd.OutOrStdout(), entries)
 	}
 	if o.legacy {
 		return printBlocks(cmd.OutOrStdout(), legacyPNETs(entries))
@@ -167,16 +163,11 @@ func legacyPNETs(entries []pnet.Entry) (lines []string) {
 }
 
 func printPNETs(out io.Writer, entries []pnet.Entry) error {
-	w := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(w, "PNET-ID\tINTERFACE\tDEVICE\tPORT")
 	// Linux allows control characters in names, which must not reach a terminal.
-	cell := func(name string) string { return cmp.Or(strings.Trim(strconv.Quote(name), `"`), "-") }
-	for _, e := range entries {
-		port := "-"
-		if e.Port != 0 {
-			port = strconv.Itoa(int(e.Port))
-		}
-		fmt.Fprintf(w, "%s\t%s\t%s\t%s\n", e.ID, cell(e.Interface), cell(e.Device), port)
-	}
-	return w.Flush()
+	return printBlocks(out, tabulate([]column[pnet.Entry]{
+		{"PNET-ID", func(e pnet.Entry) string { return e.ID }},
+		{"INTERFACE", func(e pnet.Entry) string { return printable.String(e.Interface) }},
+		{"DEVICE", func(e pnet.Entry) string { return printable.String(e.Device) }},
+		{"PORT", func(e pnet.Entry) string { return choose(e.Port == 0, "-", decimal(e.Port)) }},
+	}, entries).lines())
 }

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -24,11 +25,15 @@ NET2     eht2       -       -
 NET2     eth1       -       -
 `, runPNET(t, 0, ""))
 
-		const net1 = `[{"pnetid": "NET1", "interface": "eth0"}]`
+		const net1 = `[{"pnet_id": "NET1", "interface": "eth0"}]`
 		require.JSONEq(t, net1, runPNET(t, 0, "-s net1 --json"))
 		require.JSONEq(t, net1, runPNET(t, 0, "delete NET2 --json"))
 		require.Contains(t, runPNET(t, exitFailure, "-d NET2"), "NET2 is not in the table")
 		require.Contains(t, runPNET(t, exitFailure, "show NET2"), "NET2 is not in the table")
 		require.Equal(t, "[]\n", runPNET(t, 0, "-f --json"))
+
+		var out strings.Builder
+		require.Zero(t, execute(t.Context(), aliases["smc_pnet"](), strings.Fields("-a -I eht2 NET2"), &out, &out))
+		require.Regexp(t, "^smc_pnet: there is no interface", out.String())
 	})
 }

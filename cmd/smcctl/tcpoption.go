@@ -1,11 +1,9 @@
 package main
 
 import (
-	"encoding/json"
 	"fmt"
 	"io"
 	"runtime"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -51,7 +49,7 @@ cgroup is removed or the machine restarts. It needs Linux 6.1 and cgroup v2.`,
 					return err
 				}
 				if asJSON {
-					return json.NewEncoder(cmd.OutOrStdout()).Encode(status)
+					return printJSON(cmd.OutOrStdout(), status)
 				}
 				return printTCPOption(cmd.OutOrStdout(), status)
 			},
@@ -68,19 +66,10 @@ cgroup is removed or the machine restarts. It needs Linux 6.1 and cgroup v2.`,
 }
 
 func printTCPOption(w io.Writer, s tcpopt.Status) error {
-	state := "disabled"
-	if s.Enabled {
-		state = "enabled"
-	}
-	var text strings.Builder
-	fmt.Fprintf(&text, "The SMC TCP option is %s for %q.\n", state, s.Cgroup)
+	lines := []string{fmt.Sprintf("The SMC TCP option is %s for %q.", choose(s.Enabled, "enabled", "disabled"), s.Cgroup)}
 	for _, in := range s.Installed {
-		fmt.Fprintf(&text, "Version %d is installed on %q", in.Version, in.Cgroup)
-		if in.Version != s.Version {
-			fmt.Fprintf(&text, ", but this build needs version %d", s.Version)
-		}
-		text.WriteString(".\n")
+		outdated := choose(in.Version == s.Version, "", fmt.Sprint(", but this build needs version ", s.Version))
+		lines = append(lines, fmt.Sprintf("Version %d is installed on %q%s.", in.Version, in.Cgroup, outdated))
 	}
-	_, err := io.WriteString(w, text.String())
-	return err
+	return printBlocks(w, lines)
 }

@@ -36,7 +36,7 @@ type Event struct {
 	Remote netip.AddrPort `json:"remote,omitzero"`
 
 	Mode  string `json:"mode,omitempty"`
-	Group uint32 `json:"group,omitzero"`
+	Group uint32 `json:"link_group,omitzero"`
 	Link  uint8  `json:"link,omitzero"`
 	QPN   uint32 `json:"qpn,omitzero"`   // the receiver's
 	Token uint32 `json:"token,omitzero"` // our alert token

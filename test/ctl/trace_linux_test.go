@@ -64,7 +64,9 @@ func TestTrace(t *testing.T) {
 				e := decode[struct {
 					Kind  string
 					Bytes []byte
+					Group uint32 `json:"link_group"`
 				}](t, line)
+				assert.True(t, e.Kind != "cdc" || e.Group != 0, line)
 				kinds[e.Kind] = true
 				assert.NotContains(t, string(e.Bytes), string(data.Bytes(0, 4)))
 			}
