@@ -267,6 +267,36 @@ static void *ask_often(void *fd)
 	return NULL;
 }
 
+// Each read comes straight after a write, while the peer still needs the processor.
+CASE(nonblocking_talk_on_one_processor)
+{
+	struct pair p = warm_pair();
+	cpu_set_t one = {0};
+	CPU_SET(sched_getcpu(), &one);
+	EQ(sched_setaffinity(0, sizeof one, &one), 0);
+	pid_t child;
+	IN_CHILD(child) {
+		close(p.a);
+		ask_often(&p.b);
+		get(p.b, "bye");
+	}
+	close(p.b);
+	nonblocking(p.a);
+	for (int i = 0; i < ROUNDS; i++) {
+		while (read(p.a, buf, sizeof buf) != 1) {
+			EQ(errno, EAGAIN);
+			await(p.a, POLLIN);
+		}
+		EQ(write(p.a, buf, 1), 1);
+	}
+	FAILS(read(p.a, buf, 1), EAGAIN);
+	EQ(tcp_sent(p.a) < ROUNDS, shimmed);
+	put(p.a, "bye");
+	reap(child);
+	await(p.a, POLLIN);
+	EQ(read(p.a, buf, 1), 0);
+}
+
 CASE(epoll_thread_pool)
 {
 	struct pair pairs[CLIENTS];
