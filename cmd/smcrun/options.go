@@ -21,7 +21,7 @@ other end is on this host and runs under smcrun or uses package smc.
 
   -d, --debug          say what becomes of each connection (SMC_DEBUG)
   -r, --rcvbuf SIZE    size of each receive ring, such as 1M (SMC_RCVBUF; 256K)
-  -t, --sndbuf SIZE    accepted as by smc_run; SMC-D has no send buffer (SMC_SNDBUF)
+  -t, --sndbuf SIZE    size of each send buffer, which only SMC-R has (SMC_SNDBUF)
       --dir DIR        a directory shared with other containers (SMC_DIR)
   -x, --exclude PORTS  keep these ports on TCP, as in 22,8000-8099 (SMCRUN_EXCLUDE)
       --smcr           use SMC-R with other hosts, on routes that have a PNET-ID
