@@ -122,6 +122,19 @@ func TestRoCEMigrate(t *testing.T) {
 	})
 }
 
+// A client that has answered CONFIRM LINK does not know that its answer arrived.
+func TestRoCEOneWayLinkTakesNoTraffic(t *testing.T) {
+	bothVersions(t, twoByTwo, func(t *testing.T, w *simWorld) {
+		w.fabric.SetHook(func(p simnet.Packet) bool { return p.Src.Addr() != w.client.addrs[1] })
+		w.connect()
+		time.Sleep(500 * time.Millisecond)
+		g := w.client.group(t)
+		require.Len(t, g.Links, 2)
+		assert.False(t, g.Links[1].Current)
+		assert.ErrorContains(t, w.client.Migrate(g.ID, g.Links[1].Device), "no working link")
+	})
+}
+
 // A cut takes one of the four ports away, or gives it back.
 type cut struct {
 	host, device int

@@ -45,9 +45,10 @@ type healthCounts struct {
 	probes, answered uint64 // the numbers of the latest TEST LINK request and response
 }
 
-// sound reports whether the link is fit for new work.
+// sound reports whether the link is fit for new work. A client's is active
+// before it is known to carry anything to the server.
 func (l *link) sound() bool {
-	return l.state == linkActive && l.device.up.Load() && l.health.silent < l.group.owner.testLinkTimeout()/2
+	return l.state == linkActive && isClosed(l.confirmed) && l.device.up.Load() && l.health.silent < l.group.owner.testLinkTimeout()/2
 }
 
 // probe asks for a TEST LINK, and returns the number that its answer will have.

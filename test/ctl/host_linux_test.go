@@ -224,7 +224,6 @@ func TestLinksAreSteeredAndCounted(t *testing.T) {
 
 		p.both().run("smcctl link timeout 300ms")
 		events := o.trace("-k link")
-		a.Drop(`iifname "eth1"`) // or the next CONFIRM LINK gets through, and this end lists a new link
 		b.Drop(`iifname "eth1"`)
 		move(t, from, to, 1_000_000)
 		events.await("link lost")
