@@ -87,7 +87,7 @@ func (s *Stack) unavailable() error {
 func (s *Stack) openDevices() (err error) {
 	if s.TCPOption && s.unavailable() == nil {
 		if s.option, err = tcpopt.Open(); err != nil {
-			return fmt.Errorf("SMC_TCP_OPTION: %w", err)
+			return fmt.Errorf("SMC_TCP_OPTION is set: %w", err)
 		}
 	}
 	s.budget = rmb.NewBudget(s.MemoryLimit)
