@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/smcnet/smcnet/internal/sockdiag"
 )
 
 // A listenerRef is the way to one listener: a channel, or a UDP address.
@@ -164,16 +166,16 @@ func (a *Announcement) await(ctx context.Context, conn *net.TCPConn) error {
 		// Within a namespace the claimant must own the server's socket. Where
 		// that socket is decides who can be believed at all.
 		claimed := a.claimant != nil
-		end, err := a.client.diag.farEnd(conn)
-		if err != nil && !errors.Is(err, errElsewhere) {
+		end, err := farEnd(a.client.diag, conn)
+		if err != nil && !errors.Is(err, sockdiag.ErrElsewhere) {
 			return err
 		}
 		here := err == nil
 		for _, l := range slices.Clone(a.listeners) {
 			if here != (l.reach() == Namespace) {
 				a.withdrawFrom(l)
-			} else if here && (end.owned || claimed) && (!end.owned || l.channel.uid != end.uid) {
-				if a.reason = ErrWrongUser; end.closed {
+			} else if here && (end.Owned() || claimed) && (!end.Owned() || l.channel.uid != end.UID) {
+				if a.reason = ErrWrongUser; end.Closed {
 					a.reason = ErrHungUp
 				}
 				a.withdrawFrom(l)
@@ -181,7 +183,7 @@ func (a *Announcement) await(ctx context.Context, conn *net.TCPConn) error {
 				l.send(message{kind: kindAnnounce, nonce: a.nonce, client: local, server: remote})
 			}
 		}
-		if taken.IsZero() && (end.owned || !here) {
+		if taken.IsZero() && (end.Owned() || !here) {
 			taken = time.Now()
 		}
 		if a.claimant == nil && len(a.listeners) > 0 {
@@ -194,7 +196,7 @@ func (a *Announcement) await(ctx context.Context, conn *net.TCPConn) error {
 			}
 			a.sleep(ctx, wait)
 		}
-		if a.claimant != nil && (end.owned || !here) {
+		if a.claimant != nil && (end.Owned() || !here) {
 			return nil
 		}
 	}

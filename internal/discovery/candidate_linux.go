@@ -38,8 +38,8 @@ func (l *Listener) Match(conn *net.TCPConn) (*Candidate, error) {
 	in := b.byPair[c.pair]
 	if len(b.byCookie) > 0 {
 		// Only the socket's owner can announce it.
-		if end, err := l.diag.farEnd(conn); err == nil && end.owned {
-			in = b.byCookie[cookieKey{end.cookie, end.uid}]
+		if end, err := farEnd(l.diag, conn); err == nil && end.Owned() {
+			in = b.byCookie[cookieKey{end.Cookie, end.UID}]
 		}
 	}
 	if in != nil {

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/smcnet/smcnet/internal/sockdiag"
 	"github.com/smcnet/smcnet/internal/unixsock"
 )
 
@@ -18,7 +19,7 @@ import (
 type Client struct {
 	dir     *unixsock.Place // nil without SMC_DIR
 	route   Route
-	diag    *diag
+	diag    *sockdiag.Conn
 	readers sync.WaitGroup
 
 	mu      sync.Mutex
@@ -53,7 +54,7 @@ type channel struct {
 // NewClient returns a client that also looks in dir, unless that is empty, and
 // on the PNETs that route knows.
 func NewClient(dir string, route Route) (*Client, error) {
-	d, err := openDiag()
+	d, err := sockdiag.Open()
 	if err != nil {
 		return nil, err
 	}
@@ -65,7 +66,7 @@ func NewClient(dir string, route Route) (*Client, error) {
 		pending: map[nonce]*Announcement{},
 	}
 	if c.dir, err = openDir(dir); err != nil {
-		d.close()
+		d.Close()
 		return nil, err
 	}
 	return c, nil
@@ -97,7 +98,7 @@ func (c *Client) Close() {
 	}
 	c.mu.Unlock()
 	c.readers.Wait()
-	c.diag.close()
+	c.diag.Close()
 	if c.dir != nil {
 		c.dir.Close()
 	}

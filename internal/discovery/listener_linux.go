@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/smcnet/smcnet/internal/sockdiag"
 	"github.com/smcnet/smcnet/internal/unixsock"
 )
 
@@ -25,7 +26,7 @@ type Listener struct {
 	v6only  bool
 	shared  bool
 	route   Route
-	diag    *diag
+	diag    *sockdiag.Conn
 	dir     *unixsock.Place // nil without SMC_DIR
 	dirName string
 	epoll   *os.File
@@ -73,7 +74,7 @@ func Advertise(tcp *net.TCPListener, inherited bool, dir string, route Route) (*
 	if err != nil {
 		return nil, err
 	}
-	if l.diag, err = openDiag(); err != nil {
+	if l.diag, err = sockdiag.Open(); err != nil {
 		return nil, err
 	}
 	if err := l.open(dir); err != nil {
@@ -321,5 +322,5 @@ func (l *Listener) Close() {
 		l.epoll.Close()
 	}
 	l.readers.Wait()
-	l.diag.close()
+	l.diag.Close()
 }

@@ -27,7 +27,7 @@ func proveHandles(c *Channel, uid uint32, o *layout.Offer, handle int) error {
 	if err != nil {
 		return err
 	}
-	if far.inode == 0 || uid != far.uid && uid != 0 && int(uid) != os.Geteuid() {
+	if far.Inode == 0 || uid != far.UID && uid != 0 && int(uid) != os.Geteuid() {
 		return errImpostor
 	}
 	if err := Send(c, uint32(layout.Version), handle); err != nil {
@@ -42,7 +42,7 @@ func proveHandles(c *Channel, uid uint32, o *layout.Offer, handle int) error {
 	if err := errors.Join(unix.Fstat(handle, &ours), unix.Fstat(fds[0], &theirs)); err != nil {
 		return err
 	}
-	if theirs.Dev != ours.Dev || theirs.Ino != uint64(far.inode) {
+	if theirs.Dev != ours.Dev || theirs.Ino != uint64(far.Inode) {
 		return errImpostor
 	}
 	return nil

@@ -1,4 +1,4 @@
-package discovery
+package sockdiag
 
 import (
 	"encoding/binary"
@@ -12,14 +12,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A diag asks the kernel about TCP sockets in our network namespace. It keeps
-// its netlink socket, because every connection costs a lookup.
-type diag struct {
+// A Conn is a netlink socket that is kept for many lookups. It is safe for concurrent use.
+type Conn struct {
 	mu sync.Mutex
 	fd int // guarded by mu; -1 once closed
 }
 
-func openDiag() (*diag, error) {
+// Open returns a Conn in the caller's network namespace.
+func Open() (*Conn, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_SOCK_DIAG)
 	if err != nil {
 		return nil, fmt.Errorf("sock_diag: %w", err)
@@ -29,25 +29,40 @@ func openDiag() (*diag, error) {
 		unix.Close(fd)
 		return nil, fmt.Errorf("sock_diag: %w", err)
 	}
-	return &diag{fd: fd}, nil
+	return &Conn{fd: fd}, nil
 }
 
-func (d *diag) close() {
+// Close makes later lookups fail.
+func (d *Conn) Close() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	unix.Close(d.fd)
 	d.fd = -1
 }
 
-// A farEnd is the socket at the other end of a connection.
-type farEnd struct {
-	cookie uint64
-	uid    uint32 // not to be trusted unless owned
-	owned  bool   // a process has it: it is accepted, and not closed
-	closed bool   // it has sent its FIN
+// An End is the socket at the other end of a connection.
+type End struct {
+	Cookie uint64
+	UID    uint32 // not to be trusted unless it is owned
+	Inode  uint32
+	Closed bool // it has sent its FIN
 }
 
-var errElsewhere = errors.New("the other end is not in this network namespace")
+// Owned reports whether a process has the socket: it is accepted, and not closed.
+func (e End) Owned() bool { return e.Inode != 0 }
+
+// ErrElsewhere reports a connection whose other end the kernel does not know.
+var ErrElsewhere = errors.New("the other end is not in this network namespace")
+
+// Scope returns the interface index that an address's zone names, or 0.
+func Scope(zone string) uint32 {
+	if zone != "" {
+		if link, err := net.InterfaceByName(zone); err == nil {
+			return uint32(link.Index)
+		}
+	}
+	return 0
+}
 
 // Offsets in struct inet_diag_req_v2 and inet_diag_msg, after the netlink header.
 const (
@@ -59,8 +74,9 @@ const (
 	replyInode  = 68
 )
 
-func (d *diag) farEnd(c *net.TCPConn) (farEnd, error) {
-	local, remote := addresses(c)
+// FarEnd finds the other end of our connection from local to remote, whose
+// addresses are not IPv4-mapped.
+func (d *Conn) FarEnd(local, remote netip.AddrPort, scope uint32) (End, error) {
 	host := binary.NativeEndian
 	var buf [512]byte
 	host.PutUint32(buf[0:], requestLen)
@@ -75,11 +91,7 @@ func (d *diag) farEnd(c *net.TCPConn) (farEnd, error) {
 	binary.BigEndian.PutUint16(body[10:], local.Port())
 	copy(body[12:], remote.Addr().AsSlice())
 	copy(body[28:], local.Addr().AsSlice())
-	if zone := c.LocalAddr().(*net.TCPAddr).Zone; zone != "" {
-		if link, err := net.InterfaceByName(zone); err == nil {
-			host.PutUint32(body[44:], uint32(link.Index))
-		}
-	}
+	host.PutUint32(body[44:], scope)
 	host.PutUint64(body[48:], 1<<64-1) // any cookie
 
 	d.mu.Lock()
@@ -90,25 +102,19 @@ func (d *diag) farEnd(c *net.TCPConn) (farEnd, error) {
 	d.mu.Unlock()
 	switch {
 	case err != nil:
-		return farEnd{}, os.NewSyscallError("sock_diag", err)
+		return End{}, os.NewSyscallError("sock_diag", err)
 	case host.Uint16(buf[4:]) == unix.NLMSG_ERROR:
 		if errno := unix.Errno(-int32(host.Uint32(body))); errno != unix.ENOENT {
-			return farEnd{}, os.NewSyscallError("sock_diag", errno)
+			return End{}, os.NewSyscallError("sock_diag", errno)
 		}
-		return farEnd{}, errElsewhere
+		return End{}, ErrElsewhere
 	case n < replyLen || body[replyState] == unix.BPF_TCP_LISTEN: // what an unknown pair finds
-		return farEnd{}, errElsewhere
+		return End{}, ErrElsewhere
 	}
-	return farEnd{
-		cookie: uint64(host.Uint32(body[replyCookie:])) | uint64(host.Uint32(body[replyCookie+4:]))<<32,
-		uid:    host.Uint32(body[replyUID:]),
-		owned:  host.Uint32(body[replyInode:]) != 0,
-		closed: body[replyState] == unix.BPF_TCP_FIN_WAIT1 || body[replyState] == unix.BPF_TCP_FIN_WAIT2,
+	return End{
+		Cookie: uint64(host.Uint32(body[replyCookie:])) | uint64(host.Uint32(body[replyCookie+4:]))<<32,
+		UID:    host.Uint32(body[replyUID:]),
+		Inode:  host.Uint32(body[replyInode:]),
+		Closed: body[replyState] == unix.BPF_TCP_FIN_WAIT1 || body[replyState] == unix.BPF_TCP_FIN_WAIT2,
 	}, nil
-}
-
-func addresses(c *net.TCPConn) (local, remote netip.AddrPort) {
-	l, _ := c.LocalAddr().(*net.TCPAddr)
-	r, _ := c.RemoteAddr().(*net.TCPAddr)
-	return canonical(l.AddrPort()), canonical(r.AddrPort())
 }
