@@ -23,6 +23,9 @@ func launch(o options) error {
 	if err != nil {
 		return commandError(o.command[0], err)
 	}
+	if err := dropOuterShim(); err != nil {
+		return err
+	}
 	if err := prepareShim(o, path); err != nil {
 		if err := o.runPlain(err); err != nil {
 			return err
@@ -89,16 +92,26 @@ func prepareShim(o options, path string) error {
 	if err != nil {
 		return fmt.Errorf("the broker cannot start: %w", err)
 	}
-	return errors.Join(os.Setenv("SMCRUN_BROKER", address), os.Setenv("LD_PRELOAD", preloadList(os.Getenv("LD_PRELOAD"), library)))
+	// The shim goes last, next to libc, so that it sees the calls that other
+	// preloaded libraries make.
+	return errors.Join(os.Setenv("SMCRUN_BROKER", address), setPreloaded(append(preloaded(), library)))
 }
 
-// preloadList puts the shim last, next to libc, so that it sees the calls that
-// other preloaded libraries make. It replaces that of an outer smcrun.
-func preloadList(existing, library string) string {
-	list := strings.FieldsFunc(existing, func(r rune) bool { return r == ':' || r == ' ' })
-	list = slices.DeleteFunc(list, func(path string) bool {
+// dropOuterShim undoes an smcrun that started this one, whose settings no longer apply.
+func dropOuterShim() error {
+	list := preloaded()
+	others := slices.DeleteFunc(list, func(path string) bool {
 		ours, _ := filepath.Match("smcrun-*.so", filepath.Base(path)) // fails only for a bad pattern
 		return ours
 	})
-	return strings.Join(append(list, library), ":")
+	if len(others) == len(list) {
+		return nil
+	}
+	return setPreloaded(others)
 }
+
+func preloaded() []string {
+	return strings.FieldsFunc(os.Getenv("LD_PRELOAD"), func(r rune) bool { return r == ':' || r == ' ' })
+}
+
+func setPreloaded(list []string) error { return os.Setenv("LD_PRELOAD", strings.Join(list, ":")) }

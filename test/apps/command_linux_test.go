@@ -41,6 +41,8 @@ func TestCommandIsAsWithoutSmcrun(t *testing.T) {
 
 		nested := prefix{"env", "LD_PRELOAD=libm.so.6"}.with(wrapped()...).with("env").with(wrapped()...)
 		require.Equal(t, "libm.so.6:"+bin("cache/"+shim.FileName())+"\n", nested.run(t, "printenv LD_PRELOAD"))
+		off := prefix{"env", "LD_PRELOAD=libm.so.6"}.with(wrapped()...).with("env", "SMC_MODES=tcp", bin("smcrun"))
+		require.Regexp(t, `runs on plain TCP.*\nlibm\.so\.6\n$`, off.run(t, "printenv LD_PRELOAD"))
 		require.Equal(t, "1M 64k 1\n", prefix{"sh", "-c", `"$@" 2>/dev/null`, "sh"}.with(wrapped("-r", "1M", "-t", "64k", "-d")...).
 			run(t, "sh -c", "echo $SMC_RCVBUF $SMC_SNDBUF $SMC_DEBUG"))
 	})
