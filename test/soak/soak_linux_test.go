@@ -212,7 +212,7 @@ func (s *soak) returnToBaseline(patience time.Duration, allow func(*Usage)) {
 		allow(&limit)
 		for u := s.usage(i); ; u = s.usage(i) {
 			if u.Goroutines <= limit.Goroutines && u.Descriptors <= limit.Descriptors && u.Mappings <= limit.Mappings &&
-				u.Heap <= limit.Heap && u.Resident <= limit.Resident {
+				u.LinkGroups == 0 && u.Heap <= limit.Heap && u.Resident <= limit.Resident {
 				s.Logf("%s began with %+v and has %+v", cast[i].Name, s.baselines[i], u)
 				break
 			}

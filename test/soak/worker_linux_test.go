@@ -241,8 +241,8 @@ func (w *Worker) Shutdown(bool, *bool) error {
 
 // Usage is what a process holds.
 type Usage struct {
-	Goroutines, Descriptors, Mappings int
-	Heap, Resident                    int64
+	Goroutines, Descriptors, Mappings, LinkGroups int
+	Heap, Resident                                int64
 }
 
 // Usage measures the process.
@@ -251,7 +251,7 @@ func (w *Worker) Usage(_ bool, u *Usage) error {
 	debug.FreeOSMemory()
 	var stats runtime.MemStats
 	runtime.ReadMemStats(&stats)
-	*u = Usage{runtime.NumGoroutine(), len(leak.Descriptors()), len(leak.Mappings()), int64(stats.HeapAlloc), 0}
+	*u = Usage{runtime.NumGoroutine(), len(leak.Descriptors()), len(leak.Mappings()), len(smc.Snapshot().LinkGroups), int64(stats.HeapAlloc), 0}
 	statm, err := os.ReadFile("/proc/self/statm")
 	if err == nil {
 		_, err = fmt.Sscan(string(statm), new(int64), &u.Resident)
