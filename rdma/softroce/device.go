@@ -127,7 +127,7 @@ func start(cfg Config, wire roce.Wire) *Device {
 		regions:     make(map[rdma.RKey]*region),
 		cqs:         make(map[*completionQueue]struct{}),
 	}
-	d.timers.timer = stoppedTimer(d.expire)
+	d.timers.init(d.expire)
 	go func() {
 		defer close(d.served)
 		wire.Serve(d.woken)
@@ -193,6 +193,7 @@ func (d *Device) Close() (err error) {
 		d.closed, d.port.Up = true, false
 		close(d.portChanged)
 		d.timers.timer.Stop()
+		d.timers.due.Store(int64(never))
 		d.mu.Unlock()
 
 		err = d.wire.Close()

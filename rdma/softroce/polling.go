@@ -21,14 +21,21 @@ type polling struct {
 
 // poll reads the wire once for the owner of cq, unless someone else is at it.
 func (d *Device) poll(cq *completionQueue) {
-	if p := &d.polling; !p.active.Load() || p.expiring(d.now()) {
+	now := d.now()
+	if p := &d.polling; !p.active.Load() || p.expiring(now) {
 		d.renewLease()
+	}
+	if now >= instant(d.timers.due.Load()) {
+		d.expire()
 	}
 	if d.rx.mu.TryLock() {
 		d.receive(cq)
 		d.rx.mu.Unlock()
 	}
 }
+
+// leased reports whether a poll or the wire's wake-up is sure to come within a lease.
+func (p *polling) leased(now instant) bool { return now < instant(p.until.Load()) }
 
 func (p *polling) expiring(now instant) bool { return instant(p.until.Load())-now < lease/2 }
 
@@ -62,11 +69,17 @@ func (d *Device) stopPolling() {
 	}
 }
 
-// woken takes the wire back from any pollers. One that is still there will
-// claim it again.
+// woken takes the wire and the deadlines back from pollers whose lease is over.
+// It leaves a current one alone, which would otherwise wait behind our locks.
 func (d *Device) woken() {
+	if p := &d.polling; p.active.Load() && p.leased(d.now()) {
+		return
+	}
 	d.stopPolling()
 	d.drain()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.timers.arm(d.now())
 }
 
 func (p *polling) close() {

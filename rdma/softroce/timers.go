@@ -3,6 +3,7 @@ package softroce
 import (
 	"math"
 	"slices"
+	"sync/atomic"
 	"time"
 )
 
@@ -16,17 +17,20 @@ func (d *Device) now() instant { return time.Since(d.epoch) }
 // timers serves the deadlines of all queue pairs with one timer. Deadlines move
 // with nearly every packet and mostly away from us, so the timer is only ever
 // brought forward, and finds out what is due when it fires.
+//
+// Setting and firing it each wake a thread, so during a lease it is left alone:
+// pollers look at due, and Device.woken sets the timer after them.
 type timers struct {
 	timer   *time.Timer
-	running bool
-	due     instant      // if running
+	set     instant      // when the timer fires, or never
+	due     atomic.Int64 // an instant no later than any deadline; written under Device.mu
 	watched []*queuePair // all that have a deadline, and some that had one
 }
 
-func stoppedTimer(f func()) *time.Timer {
-	t := time.AfterFunc(never, f)
-	t.Stop()
-	return t
+func (t *timers) init(expire func()) {
+	t.timer, t.set = time.AfterFunc(never, expire), never
+	t.timer.Stop()
+	t.due.Store(int64(never))
 }
 
 // watch makes sure that q is run at its deadline.
@@ -39,8 +43,17 @@ func (t *timers) watch(q *queuePair, now instant) {
 		q.watched = true
 		t.watched = append(t.watched, q)
 	}
-	if !t.running || due < t.due {
-		t.running, t.due = true, due
+	if due < instant(t.due.Load()) {
+		t.due.Store(int64(due))
+	}
+	if !q.dev.polling.leased(now) {
+		t.arm(now)
+	}
+}
+
+func (t *timers) arm(now instant) {
+	if due := instant(t.due.Load()); due < t.set {
+		t.set = due
 		t.timer.Reset(due - now)
 	}
 }
@@ -54,7 +67,8 @@ func (d *Device) expire() {
 	d.mu.Lock()
 	defer d.unlock()
 	t, now := &d.timers, d.now()
-	t.running = false
+	t.set = never
+	t.due.Store(int64(never))
 	for _, q := range t.watched {
 		if q.deadline() <= cutoff {
 			q.expire(cutoff, now)
