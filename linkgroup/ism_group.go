@@ -110,7 +110,7 @@ func (g *ismGroup) open() (err error) {
 			return err
 		}
 	}
-	g.poller = spin.NewPoller(g.peer, spin.MemoryLimit)
+	g.poller = spin.NewPoller(g.peer, spin.Memory)
 	if err = g.peer.SetHandler(g); err != nil && g.role == Server {
 		g.peer.Close()
 	}

@@ -58,7 +58,7 @@ func newRoCEDevice(m *RoCE, verbs rdma.Device, pnet string) (*roceDevice, error)
 	if d.cq, err = verbs.CreateCQ(depth); err != nil {
 		return nil, fmt.Errorf("RoCE device %s: %w", d.port.Device, err)
 	}
-	d.poller = spin.NewPoller(d, spin.NetworkLimit)
+	d.poller = spin.NewPoller(d, spin.Network)
 	d.up.Store(d.port.Up)
 	d.links.Store(&map[rdma.QPN]*link{})
 	d.workers.Go(d.serve)

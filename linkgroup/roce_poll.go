@@ -19,9 +19,10 @@ const (
 	// it does not come back, the device takes over by itself.
 	bulkWrite = 16 << 10
 
-	// A poll that hears nothing for vainPoll casts suspicion on its processor,
-	// for as long as suspicion.
-	vainPoll  = spin.NetworkLimit
+	// So will a poller that came back within this time after its last wait.
+	quickReturn = 50 * time.Microsecond
+
+	// A poll in vain casts suspicion on its processor for this long.
 	suspicion = time.Millisecond
 )
 
@@ -35,6 +36,8 @@ type devicePolling struct {
 	deferred []*link   // guarded by mu; those that have left their posting to a poller
 	spare    []*link   // guarded by mu; to swap with deferred
 	since    time.Time // guarded by mu; when the poller began, or the suspicion
+	left     time.Time // guarded by mu; when the last poller ended
+	quick    bool      // guarded by mu; the next one began within quickReturn
 	suspect  uint32    // guarded by mu; a processor's number plus one, or 0
 }
 
@@ -106,6 +109,7 @@ func (d *roceDevice) Mute() {
 	defer p.mu.Unlock()
 	p.pollers++
 	p.since, p.suspect = time.Now(), 0
+	p.quick = p.since.Sub(p.left) < quickReturn
 }
 
 // Unmute implements [spin.Source].
@@ -113,15 +117,17 @@ func (d *roceDevice) Unmute() {
 	p := &d.polling
 	p.mu.Lock()
 	p.pollers--
+	p.left = time.Now()
+	quick := p.quick
 	// Both ends would reach the same conclusion and move together, so each
 	// tosses a coin.
 	quiet := p.quiet.Swap(0)
-	if quiet > 8 && time.Since(p.since) > vainPoll && rand.N(2) == 0 {
-		p.since, p.suspect = time.Now(), spin.CPU()+1
+	if quiet > 8 && p.left.Sub(p.since) > spin.Network.Limit && rand.N(2) == 0 {
+		p.since, p.suspect = p.left, spin.CPU()+1
 	}
 	p.mu.Unlock()
 	p.postDeferred()
-	if !p.bulk.Swap(false) || quiet > 0 {
+	if returning := p.bulk.Swap(false) || quick; !returning || quiet > 0 {
 		d.cq.StopPolling()
 	}
 }

@@ -30,7 +30,7 @@ type Pairer struct {
 // and a function that prepares an SMC-D handshake with a peer of the given user.
 func NewPairer(dir string, prepare func(uid uint32) (*negotiate.Handshake, error)) *Pairer {
 	p := &Pairer{dir: dir, prepare: prepare}
-	p.waits.Poller = spin.NewPoller(&p.waits, spin.MemoryLimit)
+	p.waits.Poller = spin.NewPoller(&p.waits, spin.Memory)
 	return p
 }
 

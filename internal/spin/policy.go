@@ -6,11 +6,20 @@ import (
 	"time"
 )
 
-const (
-	// The longest that a wait polls for a peer that is polling too.
-	MemoryLimit  = 50 * time.Microsecond
-	NetworkLimit = 150 * time.Microsecond
+// A Pace says how long a peer that is polling too may take to answer.
+type Pace struct {
+	Usual time.Duration // for one message, within which other goroutines get no turn
+	Limit time.Duration // for one message
+	Batch time.Duration // for the messages of several connections
+}
 
+// The paces of the two modes.
+var (
+	Memory  = Pace{Usual: 8 * time.Microsecond, Limit: 50 * time.Microsecond, Batch: 50 * time.Microsecond}
+	Network = Pace{Usual: 50 * time.Microsecond, Limit: 150 * time.Microsecond, Batch: 600 * time.Microsecond}
+)
+
+const (
 	wakeTime = 100 * time.Microsecond // more, for a peer that may have to wake up first
 
 	// Polling starts after warmUp waits that each followed closely on the one before.
@@ -44,7 +53,7 @@ func now() time.Duration { return time.Since(epoch) }
 
 // A policy decides from recent waits whether the next one polls.
 type policy struct {
-	limit time.Duration // immutable
+	Pace // immutable
 
 	lastWait time.Duration
 	lastFair time.Duration
@@ -61,12 +70,12 @@ type policy struct {
 
 // begin records a wait that starts at t, and returns how long it should poll.
 func (p *policy) begin(t time.Duration) time.Duration {
-	limit := p.limit
+	limit := p.Limit
 	if !p.awake {
 		limit += wakeTime
 	}
 	p.awake = false
-	if t-p.lastWait > p.limit+2*wakeTime { // both ends may have slept in between
+	if t-p.lastWait > p.Limit+2*wakeTime { // both ends may have slept in between
 		p.heat = 0
 	}
 	p.lastWait = t

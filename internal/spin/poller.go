@@ -57,9 +57,9 @@ type Poller struct {
 	closed      atomic.Bool
 }
 
-// NewPoller returns a poller for s, with [MemoryLimit] or [NetworkLimit].
-func NewPoller(s Source, limit time.Duration) *Poller {
-	p := &Poller{source: s, policy: policy{limit: limit}}
+// NewPoller returns a poller for s.
+func NewPoller(s Source, pace Pace) *Poller {
+	p := &Poller{source: s, policy: policy{Pace: pace}}
 	p.dispatch = p.runDispatcher
 	return p
 }
@@ -94,7 +94,7 @@ func (p *Poller) lead(w *Waiter, c Condition, prompt bool) bool {
 	p.enter()
 	wakes, yieldAt := p.wakes.Load(), start
 	if prompt {
-		yieldAt += yieldGap
+		yieldAt += p.policy.Usual // a yield wakes a thread, which may take the processor
 	}
 	for t := start; ; t = now() {
 		p.source.Poll()
@@ -157,7 +157,7 @@ func (p *Poller) runDispatcher() {
 		for yieldAt := start + yieldGap; p.wakes.Load() == wakes; p.source.Poll() {
 			pause()
 			switch t := now(); {
-			case t-start > p.policy.limit:
+			case t-start > p.policy.Batch:
 				p.policy.miss()
 				return
 			case t >= yieldAt:
