@@ -142,7 +142,6 @@ static ssize_t try_recv(const struct conn *c, int fd, struct buffer *b, int flag
 	if (total == 0)
 		return n;
 	note_cpu(c);
-	note_talk(c, RX);
 	if (c->rx.control->want_room && rx_unread(c) <= c->rx.size - c->rx.size / ROOM_SHARE)
 		wake_peer(c, &c->rx.control->want_room);
 	return total;
@@ -198,7 +197,6 @@ ssize_t conn_recv(struct conn *c, int fd, struct buffer *b, int flags)
 			continue;
 		}
 		pthread_testcancel();
-		yield_for_answer(&blocking, c);
 		n = try_recv(c, fd, b, flags, total > 0);
 		total += MAX(n, 0);
 		if (n == 0 || (n < 0 && errno != EAGAIN) || (n > 0 && (!b->left || !(flags & MSG_WAITALL))))

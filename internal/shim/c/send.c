@@ -163,7 +163,6 @@ static ssize_t try_send(const struct conn *c, int fd, struct source *source, int
 		return n;
 	if (n > 0) {
 		note_cpu(c);
-		note_talk(c, TX);
 		wake_peer(c, &c->tx.control->want_data);
 	}
 	*full = source->left && tx_on_ring(c);

@@ -247,8 +247,6 @@ struct spin {
 bool begin_spin(struct spin *, enum peers, int64_t deadline);
 bool keep_spinning(struct spin *);
 void end_spin(bool hit);
-void note_talk(const struct conn *, enum direction);
-bool expects_answer(const struct conn *);
 
 // watcher.c: a thread's set of bells.
 
@@ -266,7 +264,6 @@ struct blocking {
 	int64_t deadline; // 0 until the timeout has been looked up
 };
 static inline struct blocking begin_blocking(void) { return (struct blocking){.signals = signal_counts}; }
-void yield_for_answer(const struct blocking *, const struct conn *);
 int block(struct blocking *, struct conn *, int fd, enum direction, int flags, bool partial);
 #define STALL_CHECK ((int64_t)STALL_CHECK_MS * MS)
 #define NO_BELL_CHECK MS

@@ -56,33 +56,3 @@ void end_spin(bool hit)
 	backoff = hit ? backoff / 2 : MIN(2 * backoff + 1, MAX_BACKOFF);
 	skips = hit ? 0 : backoff / 2;
 }
-
-// A thread that reads and writes one connection by turns expects an answer to
-// each write, and its next read may yield for it. Not so in the first exchange,
-// or a server of many connections would stay with one, and not in one of every
-// LONGEST_TALK, so that a loop that reads until EAGAIN sees to its other work.
-#define LONGEST_TALK 16
-static PER_THREAD struct talk {
-	const struct conn *conn; // only compared
-	enum direction last;
-	unsigned exchanges;
-	bool answer_due;
-} talk;
-
-// note_talk is called when bytes have moved.
-void note_talk(const struct conn *c, enum direction direction)
-{
-	if (talk.conn != c)
-		talk = (struct talk){.conn = c};
-	else if (direction == TX && talk.last == RX)
-		talk.answer_due = talk.exchanges++ % LONGEST_TALK != 0;
-	talk.last = direction;
-}
-
-// expects_answer is true at most once for an exchange.
-bool expects_answer(const struct conn *c)
-{
-	const bool due = talk.answer_due && talk.conn == c;
-	talk.answer_due = false;
-	return due;
-}

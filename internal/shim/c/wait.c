@@ -31,15 +31,6 @@ static bool spin_on(const struct conn *c, int wanted, const struct blocking *b)
 	return hit;
 }
 
-// yield_for_answer lets a peer on our processor run before a read, as TCP's
-// write would have by waking it. A read that finds bytes makes no system call,
-// while one that finds none must ask about TCP and about O_NONBLOCK.
-void yield_for_answer(const struct blocking *b, const struct conn *c)
-{
-	if (expects_answer(c) && !rx_unread(c) && peer_of(c) == PEER_HERE)
-		spin_on(c, POLLIN, b);
-}
-
 // block waits until a call that found nothing to do should try again. It fails
 // with the error for that call if it should not.
 int block(struct blocking *b, struct conn *c, int fd, enum direction direction, int flags, bool partial)

@@ -93,40 +93,10 @@ static void *pauses_beside_a_busy_stranger(void *unused)
 	return unused;
 }
 
-// serve reads and writes, and reports whether a further read would yield.
-static bool serve(const struct conn *c)
-{
-	note_talk(c, RX);
-	note_talk(c, TX);
-	note_talk(c, TX);
-	const bool first = expects_answer(c), second = expects_answer(c);
-	assert(!second);
-	return first;
-}
-
-static void *yields_only_in_a_talk_with_one_peer(void *unused)
-{
-	static const struct conn a, b;
-	int expected = 0;
-	for (int i = 0; i < 100; i++)
-		expected += serve(&a) + serve(&b);
-	for (int i = 0; i < 100; i++) {
-		note_talk(&a, TX);
-		expected += expects_answer(&a);
-	}
-	assert(expected == 0);
-	for (int i = 0; i < 100; i++) {
-		const bool got = serve(&b);
-		assert(got == (i % LONGEST_TALK != 0));
-	}
-	return unused;
-}
-
 // Each case gets a thread, and so a history, of its own.
 int main(void)
 {
-	void *(*const cases[])(void *) = {
-		backs_off_from_a_silent_peer, pauses_beside_a_busy_stranger, yields_only_in_a_talk_with_one_peer};
+	void *(*const cases[])(void *) = {backs_off_from_a_silent_peer, pauses_beside_a_busy_stranger};
 	for (size_t i = 0; i < LENGTH(cases); i++) {
 		pthread_t thread;
 		if (pthread_create(&thread, NULL, cases[i], NULL) != 0 || pthread_join(thread, NULL) != 0)
