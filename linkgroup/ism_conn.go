@@ -16,8 +16,12 @@ import (
 )
 
 // ismChunk is the most that is written before the reader is told, so that the
-// copy out overlaps the copy in.
-const ismChunk = 32 << 10
+// copy out overlaps the copy in. The first of an answer is less if its reader is
+// likely to be polling. One that had to be woken might take our processor.
+const (
+	ismChunk      = 32 << 10
+	ismFirstChunk = 8 << 10
+)
 
 // An ISMConn is an SMC-D connection. During the handshake it is a reservation,
 // which must end in one of Stream, Cancel and Abandon.
@@ -106,7 +110,12 @@ func (c *ISMConn) Abandon() {
 // OutOfSync ends the link group, because the client does not know it.
 func (c *ISMConn) OutOfSync() { c.group.terminate() }
 
-func (c *ISMConn) room() int { return ismChunk }
+func (c *ISMConn) room() int {
+	if s := c.stream; !s.answered.Load() && s.polled.Load() {
+		return ismFirstChunk
+	}
+	return ismChunk
+}
 
 func (c *ISMConn) write(offset uint32, p []byte) error {
 	return c.theirs.MoveData(false, cdc.SlotLen+int(offset), p)

@@ -71,6 +71,7 @@ type Stream struct {
 
 	status   atomic.Uint32
 	answered atomic.Bool // we have written since we last read
+	polled   atomic.Bool // the last wait for data ended without parking
 
 	rx struct {
 		turn sync.Mutex // held by the one Read that waits

@@ -56,7 +56,9 @@ func (s *Stream) Read(p []byte) (int, error) {
 			return n, err
 		}
 		s.rx.wait.seen = seen
-		s.path.poller().Wait(&s.rx.wait.Waiter, &s.rx.wait, s.answered.Load())
+		if polled := s.path.poller().Wait(&s.rx.wait.Waiter, &s.rx.wait, s.answered.Load()); polled != s.polled.Load() {
+			s.polled.Store(polled)
+		}
 	}
 }
 

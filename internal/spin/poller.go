@@ -75,10 +75,11 @@ func (p *Poller) Close() {
 // says that the peer has all it needs to end the wait. Otherwise another
 // goroutine of ours may have to run first, as when an HTTP client's reader
 // waits for the answer to a request that is not yet written.
-func (p *Poller) Wait(w *Waiter, c Condition, prompt bool) {
-	if p.led.Load() || !p.led.CompareAndSwap(false, true) || !p.lead(w, c, prompt) {
+func (p *Poller) Wait(w *Waiter, c Condition, prompt bool) (polled bool) {
+	if polled = !p.led.Load() && p.led.CompareAndSwap(false, true) && p.lead(w, c, prompt); !polled {
 		w.park(p, c)
 	}
+	return polled
 }
 
 // lead polls if that promises to pay, and reports whether the wait is over.
