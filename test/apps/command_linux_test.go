@@ -30,7 +30,7 @@ func TestCommandIsAsWithoutSmcrun(t *testing.T) {
 		require.Equal(t, 42, c.status())
 		require.Equal(t, fmt.Sprintln(c.Process.Pid), c.output())
 
-		c = wrapped().start(t, "sh -c", "echo running; exec sleep 60")
+		c = prefix{"env", "--default-signal=HUP"}.with(wrapped()...).start(t, "sh -c", "echo running; exec sleep 60") // even under nohup
 		c.await("running")
 		require.NoError(t, c.Process.Signal(syscall.SIGHUP))
 		c.status()
