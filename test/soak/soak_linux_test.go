@@ -31,6 +31,8 @@ var (
 // longRun outlasts what a stack remembers about its peers.
 const longRun = 5 * time.Minute
 
+const voidTable = "7"
+
 func TestMain(m *testing.M) {
 	peer.Main(new(Worker), new(Crowd))
 	os.Exit(m.Run())
@@ -62,11 +64,13 @@ type soak struct {
 func TestSoak(t *testing.T) {
 	s := &soak{T: t, random: rand.New(rand.NewPCG(*seed, 0)), faults: map[string]int{}}
 	s.hosts[0], s.hosts[1] = hosts.Pair(t)
-	// With no route to resend a SYN-ACK on, Linux forgets a connection that its
-	// client has. So a link that is down leaves a route to nowhere.
+	// If resending a SYN-ACK fails, for want of a route or because the far end of
+	// a veth is down, Linux forgets a connection that its client has, and later
+	// resets it. So while TCP's link is down, TCP gets a route to nowhere.
 	for _, h := range s.hosts {
-		h.IP("link add void type veth peer name beyond", "link set void arp off up", "link set beyond up",
-			"route add "+netip.MustParsePrefix(h.IPv4(0)+"/24").Masked().String()+" dev void metric 1000 src "+h.IPv4(0))
+		h.IP("link add void type veth peer name beyond", "link set void arp off up", "link set beyond up")
+		route := "route add " + netip.MustParsePrefix(h.IPv4(0)+"/24").Masked().String() + " dev void src " + h.IPv4(0)
+		h.IP(route+" metric 1000", route+" table "+voidTable)
 	}
 	for i, c := range cast {
 		c.Address = net.JoinHostPort(s.hosts[c.Host].IPv4(0), strconv.Itoa(7000+i))
@@ -185,7 +189,12 @@ func (s *soak) stop() {
 
 func (s *soak) failLink() {
 	s.faults["link failures"]++
-	h, link := s.hosts[s.random.IntN(2)], hosts.Links[s.random.IntN(2)]
+	i, link := s.random.IntN(2), hosts.Links[s.random.IntN(2)]
+	h, far := s.hosts[i], s.hosts[1-i]
+	if link == hosts.Links[0] {
+		far.IP("rule add ipproto tcp lookup " + voidTable)
+		defer far.IP("rule del ipproto tcp lookup " + voidTable)
+	}
 	h.IP("link set " + link + " down")
 	s.pause(time.Second)
 	h.IP("link set " + link + " up")
