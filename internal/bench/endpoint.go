@@ -73,7 +73,10 @@ func (c *crew) spawn(l Launcher, r role, cores int, env ...string) (*endpoint, e
 			e.failed(fmt.Errorf("ended early: %w", cmp.Or(exit, err)))
 		}
 	})
-	return e, <-started
+	if err := <-started; err != nil {
+		return nil, cmp.Or(context.Cause(c.ctx), err) // Start does not say why the crew has failed
+	}
+	return e, nil
 }
 
 // connect reaches a worker through Serve.

@@ -79,6 +79,18 @@ func TestWorkerThatDies(t *testing.T) {
 	assert.ErrorContains(t, err, "ended early: exit status 7")
 }
 
+func TestWorkerThatDiesBeforeTheNextStarts(t *testing.T) {
+	l := launcher(t)
+	l.Command = []string{"sh", "-c", "exit 7"}
+	crew, dismiss := newCrew(t.Context(), time.Minute)
+	defer dismiss()
+	_, err := crew.spawn(l, roleServer, 1)
+	require.NoError(t, err)
+	<-crew.ctx.Done()
+	_, err = crew.spawn(l, roleClient, 1)
+	assert.EqualError(t, err, "server: ended early: exit status 7")
+}
+
 func TestWorkersArePinned(t *testing.T) {
 	l := launcher(t)
 	l.Command = []string{"sh", "-c", `echo "{\"Error\":\"$(nproc) CPUs\"}"`}
