@@ -22,6 +22,7 @@ import (
 // An Outsider speaks the side channels by hand, as docs/formats.md has them.
 type Outsider struct {
 	socket  int
+	door    net.Listener
 	channel net.Conn
 }
 
@@ -31,22 +32,23 @@ func door(server string) string {
 	return fmt.Sprintf("@smcnet-v1-tcp-%d-0", netip.MustParseAddrPort(server).Port())
 }
 
-// ClaimAll advertises a server's port, and claims every connection announced to it.
-func (*Outsider) ClaimAll(server string, _ *bool) error {
-	l, err := net.Listen("unixpacket", door(server))
-	if err != nil {
+// Advertise offers SMC on a server's port.
+func (o *Outsider) Advertise(server string, _ *bool) (err error) {
+	o.door, err = net.Listen("unixpacket", door(server))
+	return err
+}
+
+// Claim claims the first connection that is announced there.
+func (o *Outsider) Claim(_ bool, _ *bool) (err error) {
+	if o.channel, err = o.door.Accept(); err != nil {
 		return err
 	}
-	go func() {
-		c, err := l.Accept()
-		for packet := make([]byte, packetLen); err == nil; {
-			if _, err = c.Read(packet); err == nil && packet[5] == kindIntent {
-				packet[5] = kindClaim
-				_, err = c.Write(packet)
-			}
-		}
-	}()
-	return nil
+	packet := make([]byte, packetLen)
+	if _, err = o.channel.Read(packet); err == nil {
+		packet[5] = kindClaim // in place of the Intent's kind
+		_, err = o.channel.Write(packet)
+	}
+	return err
 }
 
 // Socket makes a TCP socket, and returns the cookie that anyone could guess.

@@ -4,6 +4,7 @@ package users
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -82,12 +83,13 @@ func TestPosingAsTheServer(t *testing.T) {
 	as(t, serverUser, func(t *testing.T, uid uint32, rightful bool) {
 		server, client := peer.Start(t, peer.Options{UID: serverUser, Plain: true}), start(t, clientUser)
 		address := server.Listen(anyPort)
-		start(t, uid).do("ClaimAll", address, nil)
+		poser := start(t, uid)
+		poser.do("Advertise", address, nil)
 		accepted := make(chan error)
 		go func() {
 			c, err := server.TryAccept(address)
-			if err == nil {
-				err = c.Receive(1000).Err()
+			if err == nil { // and so the socket has an owner
+				err = errors.Join(poser.Call("Outsider.Claim", true, nil), c.Receive(1000).Err())
 				c.Close()
 			}
 			accepted <- err
@@ -101,6 +103,21 @@ func TestPosingAsTheServer(t *testing.T) {
 			assert.NoError(t, err)
 			assert.Equal(t, discovery.ErrWrongUser.Error(), c.Fallback)
 		}
+	})
+}
+
+// Until the server accepts, nothing shows whose the socket is.
+func TestClaimingBeforeTheServerAccepts(t *testing.T) {
+	as(t, serverUser, func(t *testing.T, uid uint32, _ bool) {
+		server, poser := peer.Start(t, peer.Options{UID: serverUser, Plain: true}), start(t, uid)
+		address := server.Listen(anyPort)
+		poser.do("Advertise", address, nil)
+		claimed := make(chan error, 1)
+		go func() { claimed <- poser.Call("Outsider.Claim", true, nil) }()
+		c := start(t, clientUser).Dial(address)
+		require.NoError(t, <-claimed)
+		assert.Equal(t, discovery.ErrWrongUser.Error(), c.Fallback)
+		move(t, c, server.Accept(address), 1000)
 	})
 }
 
