@@ -146,6 +146,9 @@ func TestIperf(t *testing.T) {
 			offLoopback(t, func() int {
 				out := wrapped().run(t, "iperf3 -c 127.0.0.1 -p 7609 --json --bytes 500M "+flags)
 				received := figure(t, out, `"sum_received":[^}]*"bytes":\s*(\d+)`)
+				if flags == "--bidir" { // which ends when either direction has moved that much
+					received += figure(t, out, `"sum_received_bidir_reverse":[^}]*"bytes":\s*(\d+)`)
+				}
 				require.Greater(t, received, 400.0*mib, flags)
 				return int(received)
 			})
