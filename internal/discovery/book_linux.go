@@ -52,6 +52,7 @@ type book struct {
 	byCookie map[cookieKey]*intent               // unclaimed, from our namespace
 	byPair   map[pair]*intent                    // unclaimed and announced
 	open     map[netip.Addr]map[*intent]struct{} // not yet announced, by client address
+	viaDir   map[nonce]*intent                   // at any stage, since a copy over UDP can come late
 	held     map[pair]*Candidate                 // accepted, and perhaps one of the open ones
 	swept    time.Time
 }
@@ -59,7 +60,7 @@ type book struct {
 func newBook() book {
 	return book{
 		intents: map[intentKey]*intent{}, counts: map[sender]int{},
-		byCookie: map[cookieKey]*intent{}, byPair: map[pair]*intent{},
+		byCookie: map[cookieKey]*intent{}, byPair: map[pair]*intent{}, viaDir: map[nonce]*intent{},
 		open: map[netip.Addr]map[*intent]struct{}{}, held: map[pair]*Candidate{},
 	}
 }
@@ -96,12 +97,8 @@ func (l *Listener) receiveIntent(from *origin, key intentKey, m message) {
 	if m.nonce == 0 || b.intents[key] != nil {
 		return
 	}
-	if from.reach == Network && l.dir != nil {
-		for in := range b.open[m.client.Addr()] {
-			if in.key.nonce == m.nonce {
-				return // the directory's agreement allows SMC-D too
-			}
-		}
+	if from.reach == Network && b.viaDir[m.nonce] != nil {
+		return // the directory's agreement allows SMC-D too
 	}
 	b.sweep()
 	if l.busy || b.counts[key.sender] >= maxIntentsEach || len(b.intents) >= maxIntents {
@@ -114,6 +111,9 @@ func (l *Listener) receiveIntent(from *origin, key intentKey, m message) {
 	if from.reach == Namespace {
 		b.byCookie[cookieKey{in.cookie, from.uid}] = in
 		return
+	}
+	if from.reach == Directory {
+		b.viaDir[m.nonce] = in
 	}
 	if b.open[in.client.Addr()] == nil {
 		b.open[in.client.Addr()] = map[*intent]struct{}{}
@@ -203,6 +203,9 @@ func (b *book) remove(in *intent) {
 	}
 	b.unindex(in)
 	delete(b.intents, in.key)
+	if b.viaDir[in.key.nonce] == in {
+		delete(b.viaDir, in.key.nonce)
+	}
 	if b.counts[in.key.sender]--; b.counts[in.key.sender] == 0 {
 		delete(b.counts, in.key.sender)
 	}

@@ -181,6 +181,27 @@ func TestClaimFromAnotherHostOutlastsAnOutage(t *testing.T) {
 }
 
 // After a Claim that crossed a Withdraw, the program's data may look like anything.
+// Over UDP an Intent is repeated, so a copy can arrive at any stage.
+func TestDirectoryIsPreferredToTheNetwork(t *testing.T) {
+	client, server := netip.MustParseAddrPort("192.0.2.1:5000"), netip.MustParseAddrPort("0.0.0.0:80")
+	intent := message{kind: kindIntent, nonce: 7, client: client, server: server}
+	announce := message{kind: kindAnnounce, nonce: 7, client: client, server: server}
+	directory, network := &origin{reach: Directory, fd: -1}, &origin{reach: Network, socket: new(net.UDPConn), addr: client}
+	l := &Listener{addr: server, book: newBook()}
+	for i, stage := range []func(){
+		func() { l.receive(directory, intent) },
+		func() { l.receive(directory, announce) },
+		func() { l.book.claim(l.book.byPair[pair{client, server}], new(Candidate)) },
+	} {
+		stage()
+		l.receive(network, intent)
+		require.Equal(t, map[sender]int{{reach: Directory}: 1}, l.book.counts, "stage %d", i)
+	}
+	l.book.remove(l.book.intents[intentKey{sender{reach: Directory}, intent.nonce}])
+	l.book.swept = time.Time{}
+	assert.Equal(t, newBook(), l.book)
+}
+
 func TestFirstBytesOfAClaimedConnection(t *testing.T) {
 	whole := func(p []byte) []byte { return p }
 	truncated := func(p []byte) []byte { return p[:markedLen-1] }

@@ -27,6 +27,7 @@ func TestSMCDAcrossNamespaces(t *testing.T) {
 				}
 			}
 			a, b := l.dial()
+			require.Equal(t, smc.ModeSMCD, a.Mode, "%q, %q", a.Fallback, b.Fallback)
 			require.NoError(t, a.Send(1000).Err())
 			l.client.Kill()
 			got := b.Receive(data.All)
