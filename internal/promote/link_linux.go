@@ -3,6 +3,7 @@ package promote
 import (
 	"cmp"
 	"errors"
+	"io"
 	"net"
 	"os"
 	"sync"
@@ -105,12 +106,23 @@ func (l *link) noteFIN() {
 			return
 		}
 		l.finSeen = true
-		orderlyEnd := info.State == unix.BPF_TCP_CLOSE_WAIT || l.Tx.Orderly.Load() != 0 && socketEvents(fd)&unix.POLLERR == 0
-		if orderlyEnd && l.Tx.unread(l.Tx.Producer.Load()) > 0 && l.Rx.Orderly.Load() == 0 {
+		if l.Tx.unread(l.Tx.Producer.Load()) > 0 && l.Rx.Orderly.Load() == 0 {
 			l.reset.Store(true)
 			_ = unix.Shutdown(fd, unix.SHUT_WR)
 		}
 	})
+}
+
+// asTCP corrects an error from the socket. The first one after a close with bytes
+// unread is a reset, where the kernel has only seen a FIN, or a write that crossed it.
+func (l *link) asTCP(err error) error {
+	quiet := errors.Is(err, io.EOF) || errors.Is(err, unix.EPIPE)
+	if quiet || errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.ETIMEDOUT) {
+		if l.noteFIN(); l.reset.Swap(false) && quiet {
+			return unix.ECONNRESET
+		}
+	}
+	return err
 }
 
 // socketEvents polls without waiting. Unlike a read, it leaves an error pending.

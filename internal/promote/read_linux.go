@@ -1,8 +1,6 @@
 package promote
 
 import (
-	"errors"
-	"io"
 	"sync"
 	"sync/atomic"
 
@@ -65,18 +63,15 @@ func (c *Conn) Read(p []byte) (int, error) {
 			c.pairer.waits.wait(l, &l.reading, r, r.answered.Load())
 		}
 	}
-	n, err := c.readTCP(p)
-	if errors.Is(err, io.EOF) {
-		if l.noteFIN(); l.reset.Swap(false) {
-			err = unix.ECONNRESET
-		}
-	}
-	return n, err
+	return c.readTCP(p)
 }
 
 func (c *Conn) readTCP(p []byte) (int, error) {
 	n, err := c.tcp.Read(p)
 	c.count(&c.received, &c.rx.received, p[:n])
+	if l := c.link.Load(); l != nil && err != nil {
+		err = l.asTCP(err)
+	}
 	return n, err
 }
 

@@ -1,12 +1,9 @@
 package promote
 
 import (
-	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/smcnet/smcnet/internal/promote/layout"
 )
@@ -133,8 +130,8 @@ func (c *Conn) writeTCP(l *link, p []byte) (int, error) {
 	c.count(&c.sent, &c.tx.sent, p[:n])
 	if err == nil {
 		c.pace(before, c.tx.sent)
-	} else if l != nil && errors.Is(err, unix.EPIPE) && l.reset.Swap(false) {
-		err = unix.ECONNRESET
+	} else if l != nil {
+		err = l.asTCP(err)
 	}
 	return n, err
 }

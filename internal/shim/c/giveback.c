@@ -77,11 +77,11 @@ static void let_go(struct conn *c)
 // A connection is finished when TCP alone can give every answer.
 static bool finished(const struct conn *c)
 {
-	const struct shared *s = c->shared;
 	if (!(c->rx.control->producer & FROZEN) || rx_unread(c))
 		return false;
 	uint64_t producer = c->tx.control->producer;
-	return producer & FROZEN && (s->fin_seen || c->tx.control->consumer == (producer & COUNT_MASK)) && !s->reset;
+	const enum end end = c->shared->end;
+	return producer & FROZEN && (end ? end == FINISHED : c->tx.control->consumer == (producer & COUNT_MASK));
 }
 
 // keeps_rings brings a connection up to date. A call that has moved bytes keeps

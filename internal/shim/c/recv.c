@@ -77,8 +77,9 @@ static ssize_t from_end(const struct conn *c, int fd, struct buffer *b, int flag
 			return fail(EAGAIN);
 		if (events & ENDED)
 			note_fin(c, fd);
-		if (tcp_unread(fd) == 0 && atomic_exchange(&c->shared->reset, false))
-			return fail(ECONNRESET);
+		const int error = tcp_unread(fd) == 0 ? take_reset(c, fd) : 0;
+		if (error)
+			return fail(error);
 	}
 	return from_tcp(c, fd, b, b->left, flags);
 }

@@ -21,7 +21,7 @@ void break_connection(const struct conn *c, int fd)
 	tcp_disconnect(fd);
 	freeze(c, RX, REASON_CORRUPT);
 	freeze(c, TX, REASON_CORRUPT);
-	c->shared->fin_seen = true;
+	c->shared->end = FINISHED; // the kernel has the error
 	c->shared->rx_done = true;
 }
 
@@ -102,18 +102,29 @@ void note_fin(const struct conn *c, int fd)
 {
 	struct shared *s = c->shared;
 	struct tcp_counts tcp;
-	if (s->fin_seen)
+	if (s->end)
 		return;
 	freeze(c, TX, REASON_CLOSED);
 	if (!tcp_counts(fd, &tcp) || !(tcp.peer_finished || tcp.closed))
 		return;
 	bool unread = c->tx.control->consumer != (c->tx.control->producer & COUNT_MASK);
+	// A closed socket without an error has reported it, unless two FINs closed it.
 	bool reset = unread && !c->rx.control->orderly &&
-		     (tcp.peer_finished || (c->tx.control->orderly && !(tcp_events(fd) & POLLERR)));
-	if (!atomic_exchange(&s->fin_seen, true) && reset) {
-		s->reset = true;
+		     (tcp.peer_finished || c->tx.control->orderly || tcp_events(fd) & POLLERR);
+	enum end open = NOT_ENDED;
+	if (atomic_compare_exchange_strong(&s->end, &open, reset ? RESET_OWED : FINISHED) && reset)
 		SYS(shutdown, fd, SHUT_WR);
-	}
+}
+
+// take_reset returns the error that is owed, once, or 0. It stands for the
+// kernel's own, which is EPIPE if a write of ours has crossed the peer's FIN.
+int take_reset(const struct conn *c, int fd)
+{
+	enum end owed = RESET_OWED;
+	if (!atomic_compare_exchange_strong(&c->shared->end, &owed, FINISHED))
+		return 0;
+	int pending = get_option(fd, SOL_SOCKET, SO_ERROR);
+	return pending > 0 && pending != EPIPE ? pending : ECONNRESET;
 }
 
 // ring_events returns those of the wanted events that the rings alone can promise.
@@ -136,7 +147,7 @@ int socket_interest(const struct conn *c, int wanted)
 // all_events adds the rings' events to those that the kernel has just reported.
 int all_events(const struct conn *c, int fd, int wanted, int kernel)
 {
-	if (kernel & ENDED && !c->shared->fin_seen) {
+	if (kernel & ENDED && !c->shared->end) {
 		note_fin(c, fd);
 		kernel = tcp_events(fd);
 	}
@@ -144,7 +155,7 @@ int all_events(const struct conn *c, int fd, int wanted, int kernel)
 		freeze_if_overtaken(c, fd);
 	if (tx_on_ring(c))
 		kernel &= ~(WRITABLE | POLLWRBAND);
-	if (c->shared->reset)
+	if (c->shared->end == RESET_OWED)
 		kernel |= POLLERR | POLLHUP;
 	return (kernel | ring_events(c, wanted)) & (wanted | POLLERR | POLLHUP | POLLNVAL);
 }

@@ -138,26 +138,36 @@ static ssize_t to_tcp(const struct conn *c, int fd, struct source *source, int f
 	return n;
 }
 
+// beside_ring sends by TCP, unless the peer has closed with bytes of the ring unread.
+static ssize_t beside_ring(const struct conn *c, int fd, struct source *source, int flags, bool partial, bool *full)
+{
+	struct shared *s = c->shared;
+	const bool unread = s->tx_started && c->tx.control->consumer != s->produced;
+	if (unread)
+		note_fin(c, fd);
+	const int error = partial && s->end == RESET_OWED ? ECONNRESET : take_reset(c, fd);
+	if (error)
+		return fail(error);
+	if (s->relayed)
+		return 0;
+	// It may still close before this call, and answer our last one with a reset.
+	const bool may_cross = unread && !s->end && !c->tx.control->orderly && !c->rx.control->orderly;
+	ssize_t n = to_tcp(c, fd, source, flags | (may_cross ? MSG_NOSIGNAL : 0), full);
+	return n < 0 && may_cross && errno == EPIPE ? fail(ECONNRESET) : n;
+}
+
 // try_send sets *full if it is time to wait.
 static ssize_t try_send(const struct conn *c, int fd, struct source *source, int flags, bool partial, bool *full)
 {
 	struct shared *s = c->shared;
-	ssize_t n = 0;
 	*full = false;
 	lock(&s->tx_lock);
 	if (!s->tx_started && c->tx.control->ready && !(c->tx.control->producer & FROZEN) && c->plain[TX] == 0)
 		start_ring(c, fd);
 	if (tx_on_ring(c))
 		guard(c, fd);
-	else if (s->tx_started && c->tx.control->consumer != s->produced)
-		note_fin(c, fd); // the peer may have closed with those bytes unread
 	bool on_ring = tx_on_ring(c);
-	if (on_ring)
-		n = to_ring(c, source);
-	else if (s->reset && (partial || atomic_exchange(&s->reset, false)))
-		n = fail(ECONNRESET);
-	else if (!s->relayed)
-		n = to_tcp(c, fd, source, flags, full);
+	ssize_t n = on_ring ? to_ring(c, source) : beside_ring(c, fd, source, flags, partial, full);
 	unlock(&s->tx_lock);
 	if (!on_ring)
 		return n;

@@ -64,6 +64,9 @@ struct ring {
 	struct region *region;
 };
 
+// How the peer has ended a connection, as far as we have seen.
+enum end { NOT_ENDED, FINISHED, RESET_OWED };
+
 // What the processes that hold an attached connection share. The peer cannot see it.
 struct shared {
 	pthread_mutex_t rx_lock;
@@ -84,8 +87,7 @@ struct shared {
 	_Atomic int64_t stuck_for;    // how long we have waited with neither direction moving
 	_Atomic uint64_t full_cursor, full_consumed; // the peer's cursor and ours at the last look
 
-	_Atomic bool fin_seen;
-	_Atomic bool reset;      // a call has yet to report ECONNRESET
+	_Atomic enum end end;
 	_Atomic bool given_back; // holders are to let go of the rings
 	_Atomic bool relayed;    // and to take the stand-in
 	_Atomic unsigned arms;
@@ -200,6 +202,7 @@ int all_events(const struct conn *, int fd, int wanted, int kernel);
 int socket_interest(const struct conn *, int wanted);
 bool arm_for(const struct conn *, int wanted);
 void note_fin(const struct conn *, int fd);
+int take_reset(const struct conn *, int fd);
 
 #define READABLE (POLLIN | POLLRDNORM)
 #define WRITABLE (POLLOUT | POLLWRNORM)

@@ -42,7 +42,7 @@ void count_plain(struct conn *c, enum direction direction, const struct iovec *i
 void owe_error(struct conn *c)
 {
 	if (errno == ECONNRESET && c->state == ATTACHED)
-		c->shared->reset = true;
+		c->shared->end = RESET_OWED;
 	else if (errno == ECONNRESET || errno == ETIMEDOUT)
 		c->owed_error = errno;
 }

@@ -121,8 +121,8 @@ static void correct_option(int fd, int option, int *value)
 {
 	struct stand_in stand_in;
 	CONN_OF(c, fd);
-	if (option == SO_ERROR && c && c->state == ATTACHED && atomic_exchange(&c->shared->reset, false))
-		*value = ECONNRESET;
+	if (option == SO_ERROR && c && c->state == ATTACHED && take_reset(c, fd))
+		*value = *value && *value != EPIPE ? *value : ECONNRESET;
 	else if (option == SO_ERROR && c && c->owed_error)
 		*value = take_owed_error(c);
 	else if (option == SO_DOMAIN && *value == AF_UNIX && is_stand_in(fd, &stand_in))

@@ -121,6 +121,26 @@ CASE(unseen_writer)
 	get(p.b, "ABCDE");
 }
 
+// A write to TCP can cross the peer's FIN. The kernel's error for that is EPIPE,
+// but the bytes unread in the ring came first.
+CASE(write_that_crosses_the_close)
+{
+	for (int reads = 0; reads < 2; reads++) {
+		struct pair p = warm_pair();
+		put(p.a, "unread");
+		close(p.b);
+		if (dprintf(p.a, "late") > 0) {
+			await(p.a, 0);
+			FAILS(reads ? read(p.a, buf, 1) : write(p.a, "x", 1), ECONNRESET);
+		} else {
+			EQ(errno, ECONNRESET);
+		}
+		EQ(peek_events(p.a) & POLLERR, 0);
+		EQ(read(p.a, buf, 1), 0);
+		FAILS(send(p.a, "x", 1, MSG_NOSIGNAL), EPIPE);
+	}
+}
+
 CASE(peek_across_ring_and_tcp)
 {
 	struct pair p = warm_pair();
